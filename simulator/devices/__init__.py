@@ -1,0 +1,1 @@
+"""The tier that computes, behind one small interface."""

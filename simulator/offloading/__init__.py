@@ -1,0 +1,1 @@
+"""Runs a model whose weights are spread over GPU, CPU and disk."""

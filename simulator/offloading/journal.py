@@ -1,0 +1,83 @@
+"""Notes what one model does, cheaply, and writes it to the active recording between forward passes."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from simulator.devices.base import Device, Mark
+from simulator.trace.events import Event
+from simulator.trace.recording import Recorder, active_recorder
+
+
+class Journal:
+    def __init__(self, device: Device, describe: Callable[[], Iterable[Event]]) -> None:
+        """`describe` gives the events that introduce the model, as it stands, to a recording."""
+        self._device = device
+        self._describe = describe
+        self._recorder: Recorder | None = None
+        self._introduced_to: Recorder | None = None
+        self._run = 0
+        self._depth = 0
+        self._notes: list[tuple[Callable[..., Event], Mark, Mark | None, dict[str, Any]]] = []
+
+    @property
+    def recording(self) -> bool:
+        return self._recorder is not None
+
+    @contextmanager
+    def page(self) -> Iterator[None]:
+        """Work that is written when the outermost page closes, even by an exception."""
+        if self._depth == 0:
+            self._open()
+        self._depth += 1
+        try:
+            yield
+            if self._depth == 1:
+                self.flush()
+        finally:
+            self._depth -= 1
+            if self._depth == 0:
+                self._write()
+                if self._recorder is not None:
+                    self._recorder.finish_work(self._run)
+                self._recorder = None
+
+    def note(self, event_type: Callable[..., Event], start: Mark, end: Mark | None = None, **fields: Any) -> None:
+        if self._recorder is not None:
+            self._notes.append((event_type, start, end, fields))
+
+    def amend_last(self, event_type: type[Event], **fields: Any) -> None:
+        if self._notes and self._notes[-1][0] is event_type:
+            self._notes[-1][3].update(fields)
+
+    def flush(self) -> None:
+        """Writes the notes so far and a `sync`. Only for moments when no span is open."""
+        if self._recorder is not None:
+            self._write()
+            self._recorder.finish_work(self._run)
+            self._recorder.sync()
+            self._recorder.begin_work(self._run)
+
+    def _open(self) -> None:
+        self._recorder = recorder = active_recorder()
+        if recorder is None:
+            return
+        if recorder is not self._introduced_to:
+            self._introduced_to, self._run = recorder, recorder.new_run()
+            events, now = list(self._describe()), recorder.now()
+            for event in events:
+                event.t, event.run = now, self._run
+            recorder.write(events)
+        recorder.begin_work(self._run)
+
+    def _write(self) -> None:
+        notes, self._notes = self._notes, []
+        if self._recorder is None or not notes:
+            return
+        events = []
+        for event_type, start, end, fields in notes:
+            t = self._device.time_of(start)
+            if end is not None:
+                fields["dur"] = self._device.time_of(end) - t
+            events.append(event_type(t=t - self._recorder.origin, run=self._run, **fields))
+        self._recorder.write(events)

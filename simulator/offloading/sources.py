@@ -1,0 +1,50 @@
+"""From the name that a user gives to a folder that holds the model."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationError
+
+from simulator.errors import InputError
+from simulator.offloading.toy import toy_folder
+
+_HUB_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "model*.safetensors"]
+_WAYS_OUT = "Give a Hub name such as openai-community/gpt2, a local folder, or `toy`."
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str  # fit for a trace: never a path
+    folder: Path
+    random_weights: bool = False
+
+
+def locate(model: str | os.PathLike[str]) -> Source:
+    """`toy`, else a local folder, else a Hub name, which is downloaded unless it is cached."""
+    if model == "toy":
+        return Source("toy", toy_folder(), random_weights=True)
+    path = Path(os.path.expanduser(model))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
+    if model and os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on an overlong name)
+        return Source(path.resolve().name, path)
+    if os.path.lexists(path) and model:
+        raise InputError(f"{model} is not a folder. Give the folder that holds config.json and the weights.")
+    name = os.fspath(model)
+    try:
+        return Source(name, Path(snapshot_download(name, allow_patterns=_HUB_FILES, ignore_patterns=["*/*"])))
+    except HFValidationError:
+        raise InputError(f"There is no folder {name!r}, and it is not a Hub name. {_WAYS_OUT}") from None
+    except Exception as error:  # The Hub client lets its HTTP library's errors through.
+        raise InputError(_hub_problem(name, error)) from error
+
+
+def _hub_problem(name: str, error: Exception) -> str:
+    answer = next((e for e in (error, error.__cause__) if isinstance(e, HfHubHTTPError)), None)
+    if isinstance(answer, GatedRepoError):
+        return f"The model {name} is gated. Accept its terms on the Hub, then run `hf auth login`."
+    if answer is not None and answer.response.status_code in (401, 403, 404):
+        return f"Unknown model {name!r}: there is no such folder, and the Hub has none that you can read. {_WAYS_OUT}"
+    if isinstance(error, OSError) and error.strerror:
+        return f"Cannot store {name} in the Hub cache: {error.strerror}. Set HF_HOME to a writable folder with room."
+    return f"The Hub cannot be reached, and {name} is not in its cache. Connect, or use a local folder or `toy`."

@@ -1,0 +1,92 @@
+"""Adds the prompt and each token's text to the trace of a `generate` call."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoTokenizer, PreTrainedModel, StoppingCriteria, StoppingCriteriaList
+
+from simulator.offloading.engine import Engine, wrap_method
+from simulator.offloading.transformers_adapter import quiet_transformers
+from simulator.trace import events
+
+_UNFINISHED_CHARACTER = "\ufffd"
+_CONTEXT_TOKENS = 4
+
+
+@functools.lru_cache(maxsize=4)
+def find_tokenizer(folder: Path) -> Any:
+    """The folder's tokenizer, or None if it has none that loads."""
+    # Without its files, AutoTokenizer builds an empty tokenizer and raises nothing.
+    if not any(path for pattern in ("tokenizer.json", "vocab.*", "*.model") for path in folder.glob(pattern)):
+        return None
+    try:
+        with quiet_transformers():
+            return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception:  # The tokenizers library raises plain Exception for a damaged file.
+        return None
+
+
+class EachToken(StoppingCriteria):
+    """Calls back with the ids so far after each token, and never stops the generation."""
+
+    def __init__(self, callback: Callable[[torch.Tensor], None]) -> None:
+        self._callback = callback
+
+    def __call__(self, input_ids: torch.Tensor, scores: Any, **kwargs: Any) -> Any:
+        self._callback(input_ids)
+        return torch.zeros(len(input_ids), dtype=torch.bool, device=input_ids.device)
+
+
+class _Speller:
+    """The text that each new token adds. A character that takes several tokens is credited to the last."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self._unspelled = 0
+
+    def text(self, ids: torch.Tensor) -> str:
+        if self._tokenizer is None:
+            return "".join(f" #{id}" for id in ids.tolist())
+        return str(self._tokenizer.decode(ids.tolist(), clean_up_tokenization_spaces=False))
+
+    def newest(self, ids: torch.Tensor) -> str:
+        self._unspelled += 1
+        # Some tokenizers spell a token differently at the start of a text, so decode it in context.
+        recent = ids[-(self._unspelled + _CONTEXT_TOKENS) :]
+        text = self.text(recent)
+        if text.endswith(_UNFINISHED_CHARACTER) and self._unspelled < 4:
+            return ""
+        before, self._unspelled = self.text(recent[: -self._unspelled]), 0
+        return text[len(before) :]
+
+
+def record_tokens(model: PreTrainedModel, engine: Engine, folder: Path) -> None:
+    journal = engine.journal
+
+    def generate(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with engine.lock, journal.page():
+            prompt = args[0] if args else kwargs.get("input_ids", kwargs.get("inputs"))
+            if journal.recording and len(args) < 4 and _one_token_per_pass(model, args, kwargs):
+                speller = _Speller(find_tokenizer(folder))
+                is_text = isinstance(prompt, torch.Tensor) and prompt.ndim == 2 and not prompt.is_floating_point()
+                journal.note(events.Prompt, engine.device.mark(), text=speller.text(prompt[0]) if is_text else "")
+
+                def note_token(ids: torch.Tensor) -> None:
+                    journal.amend_last(events.Step, token=speller.newest(ids[0]))
+                    journal.flush()
+
+                criteria = [EachToken(note_token), *(kwargs.get("stopping_criteria") or [])]
+                kwargs["stopping_criteria"] = StoppingCriteriaList(criteria)
+            return original(*args, **kwargs)
+
+    wrap_method(model, "generate", generate)
+
+
+def _one_token_per_pass(model: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Beam search and speculative decoding have no one token to show for a pass."""
+    config = (args[1] if len(args) > 1 else kwargs.get("generation_config")) or model.generation_config
+    beams, lookup = (kwargs.get(name, getattr(config, name)) for name in ("num_beams", "prompt_lookup_num_tokens"))
+    return beams in (None, 1) and not lookup and kwargs.get("assistant_model") is None

@@ -1,0 +1,40 @@
+"""Memory sizes, read as people type them."""
+
+import re
+from dataclasses import dataclass
+from fractions import Fraction
+
+from simulator.errors import InputError
+
+_SIZE = re.compile(
+    r"(?P<number>(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d{1,2})?)\s*"
+    r"(?:(?P<percent>%)|(?:(?P<prefix>[kmgt])(?P<binary>i)?)?(?:b|bytes?)?)"
+)
+
+
+@dataclass(frozen=True)
+class Size:
+    """A number of bytes, or a share of a total that is not known yet."""
+
+    amount: Fraction
+    relative: bool = False
+
+    def of(self, total: int) -> int:
+        return int(self.amount * total if self.relative else self.amount)
+
+
+def parse_size(size: str | float, name: str = "size") -> Size:
+    """Letter case never matters: `2Gb` is bytes too, since nobody budgets memory in bits."""
+    match = _SIZE.fullmatch(str(size).strip().lower().replace("_", ""))
+    if match is None:
+        raise InputError(
+            f"Cannot read {name} {size!r}. Write it like 2GB, 1.5GiB, 512B, 2e9 or 40% (of the model's bytes)."
+        )
+    amount = Fraction(match["number"])
+    if match["percent"]:
+        return Size(amount / 100, relative=True)
+    if match["prefix"]:
+        amount *= (1024 if match["binary"] else 1000) ** ("kmgt".index(match["prefix"]) + 1)
+    elif amount.denominator != 1:
+        raise InputError(f"The {name} {size!r} is not a whole number of bytes. Add a unit, as in 0.5GB or 50%.")
+    return Size(amount)

@@ -1,0 +1,110 @@
+"""Checks that a run obeys the physics, so that no lesson shows something that cannot have happened."""
+
+from collections.abc import Container, Iterable, Iterator
+from dataclasses import dataclass
+
+from simulator.trace.events import Compute, Event, Evict, File, Module, Slot, Transfer, Unit, Wait
+from simulator.trace.replay import Replay, State
+from simulator.trace.trace import Run
+
+Problem = tuple[str, str]
+
+
+@dataclass(frozen=True)
+class Finding:
+    rule: str
+    line: int
+    message: str
+    breaks_trace: bool
+
+    def __str__(self) -> str:
+        return f"line {self.line}: {self.message}"
+
+
+def audit(run: Run) -> list[Finding]:
+    findings = []
+    declared: set[tuple[str, str]] = set()
+    for event, state in Replay(run).walk():
+        problems = list(_name_problems(run, event, declared)) or _physics_problems(run, event, state)
+        findings += [Finding(rule, event.line, message, rule != "over-budget") for rule, message in problems]
+    return findings
+
+
+def violations(findings: Iterable[Finding]) -> list[Finding]:
+    return [finding for finding in findings if finding.breaks_trace]
+
+
+def _name_problems(run: Run, event: Event, declared: set[tuple[str, str]]) -> Iterator[Problem]:
+    units: Iterable[str] = ()
+    tiers: Iterable[str] = ()
+    match event:
+        case Compute():
+            units, tiers = event.units, [event.tier]
+            yield from _undeclared("module", [event.module], run.modules)
+        case Transfer():
+            units, tiers = [event.unit], [event.src, event.dst]
+        case Evict():
+            units, tiers = [event.unit], [event.tier]
+        case Wait():
+            units = [event.unit]
+        case Module():
+            units = event.units
+        case File():
+            units, tiers = event.units, [event.tier]
+        case Slot():
+            tiers = [event.tier]
+        case Unit():
+            tiers = filter(None, [event.home, *event.also_in])
+    yield from _undeclared("unit", units, run.units)
+    yield from _undeclared("tier", tiers, run.tiers)
+    if name := getattr(event, "name", None):
+        if (event.type, name) in declared:
+            yield "declared-twice", f"the {event.type} {name} is declared twice"
+        declared.add((event.type, name))
+
+
+def _undeclared(kind: str, names: Iterable[str], known: Container[str]) -> Iterator[Problem]:
+    return (("undeclared", f"the {kind} {name} is never declared") for name in names if name not in known)
+
+
+def _physics_problems(run: Run, event: Event, state: State) -> Iterator[Problem]:
+    match event:
+        case Unit():
+            for tier in filter(None, [event.home, *event.also_in]):
+                yield from _overrun(run, state, event.name, tier)
+        case Transfer():
+            if not state.usable(event.unit, event.src):
+                yield "source", f"{event.unit} is copied from {event.src}, which does not hold it"
+            if event.bytes != (size := run.units[event.unit].bytes):
+                yield "size", f"{event.unit} has {size} bytes, but {event.bytes} are copied"
+            if event.unit not in state.held[event.dst]:
+                yield from _overrun(run, state, event.unit, event.dst)
+            elif event.reason != "writeback":
+                yield "already-held", f"{event.unit} is copied to {event.dst}, which already holds it"
+        case Compute():
+            for unit in event.units:
+                if not state.usable(unit, event.tier):
+                    yield "residency", f"{event.module} runs in {event.tier} without {unit}"
+        case Evict():
+            if event.unit not in state.held[event.tier]:
+                yield "not-held", f"{event.unit} is evicted from {event.tier}, which does not hold it"
+            elif use := _use_of(event.unit, event.tier, state):
+                yield "in-use", f"{event.unit} is evicted from {event.tier} while {use}"
+
+
+def _overrun(run: Run, state: State, unit: str, tier_name: str) -> Iterator[Problem]:
+    tier = run.tiers[tier_name]
+    needed = state.used[tier_name] + run.units[unit].bytes
+    if tier.capacity is not None and needed > tier.capacity:
+        rule = "capacity" if tier.enforced else "over-budget"
+        yield rule, f"with {unit}, {tier_name} holds {needed:,} bytes, over its capacity of {tier.capacity:,}"
+
+
+def _use_of(unit: str, tier: str, state: State) -> str | None:
+    for compute in state.computes:
+        if compute.tier == tier and unit in compute.units:
+            return f"{compute.module} is using it"
+    for transfer in state.transfers:
+        if transfer.unit == unit and tier in (transfer.src, transfer.dst):
+            return "it is being copied"
+    return None

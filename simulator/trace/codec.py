@@ -1,0 +1,144 @@
+"""Events to and from JSON, and their JSON Schema, all derived from the annotations in `events`.
+
+This uses the standard library alone, so that recording works on a server that has only torch.
+"""
+
+import dataclasses
+import functools
+import json
+import types
+import typing
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+from simulator.trace.events import EVENT_TYPES, FORMAT, VERSION, Event
+
+_LARGEST_INTEGER = 2**63 - 1
+_dumps = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+
+
+class _Kind(NamedTuple):
+    accepts: Callable[[Any], bool]
+    wanted: str
+    schema: dict[str, Any]
+
+
+class _Field(NamedTuple):
+    name: str
+    kind: _Kind
+    default: Any
+
+
+_SCALARS: dict[Any, _Kind] = {
+    int: _Kind(
+        lambda value: type(value) is int and 0 <= value <= _LARGEST_INTEGER,
+        "a whole number from 0",
+        {"type": "integer", "minimum": 0, "maximum": _LARGEST_INTEGER},
+    ),
+    str: _Kind(lambda value: type(value) is str, "text", {"type": "string"}),
+    bool: _Kind(lambda value: type(value) is bool, "true or false", {"type": "boolean"}),
+    Any: _Kind(lambda value: True, "anything", {}),
+}
+
+
+def _kind_of(annotation: Any) -> _Kind:
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is None:
+        return _SCALARS[annotation]
+    if origin is Literal:
+        return _Kind(lambda value: value in arguments, f"one of {', '.join(arguments)}", {"enum": list(arguments)})
+    inner = _kind_of(arguments[1] if origin is dict else arguments[0])
+    if origin is list:
+        return _Kind(
+            lambda value: type(value) is list and all(map(inner.accepts, value)),
+            f"a list, each item {inner.wanted}",
+            {"type": "array", "items": inner.schema},
+        )
+    if origin is dict:
+        return _Kind(
+            lambda value: type(value) is dict and all(map(inner.accepts, value.values())),
+            f"an object, each value {inner.wanted}",
+            {"type": "object", "additionalProperties": inner.schema},
+        )
+    assert origin is types.UnionType and arguments[1] is types.NoneType
+    return _Kind(
+        lambda value: value is None or inner.accepts(value),
+        f"{inner.wanted} or null",
+        {"anyOf": [inner.schema, {"type": "null"}]},
+    )
+
+
+@functools.cache
+def _fields(event_type: str) -> list[_Field]:
+    return [
+        _Field(f.name, _kind_of(f.type), f.default if f.default_factory is dataclasses.MISSING else f.default_factory())
+        for f in dataclasses.fields(EVENT_TYPES[event_type])
+        if f.name != "line"
+    ]
+
+
+def encode(event: Event) -> str:
+    """One line of JSON. Of the defaults, only `run`, `rank` and empty values are left out."""
+    record = {"type": event.type}
+    for name, _, default in _fields(event.type):
+        value = getattr(event, name)
+        if value != default or type(value) in (bool, str):
+            record[name] = value
+    return _dumps(record)
+
+
+def decode(record: dict[str, Any], line: int) -> Event | None:
+    """The event, or None for a type that this version does not know. Raises ValueError naming a bad field."""
+    event_type = record.get("type")
+    if not isinstance(event_type, str):
+        raise ValueError("the event has no 'type'")
+    if event_type not in EVENT_TYPES:
+        return None
+    values = {}
+    for name, kind, default in _fields(event_type):
+        if name in record:
+            values[name] = value = record[name]
+            if not kind.accepts(value):
+                raise ValueError(f"'{name}' of a {event_type} event must be {kind.wanted}, not {value!r:.40}")
+        elif default is dataclasses.MISSING:
+            raise ValueError(f"the {event_type} event has no '{name}'")
+    return EVENT_TYPES[event_type](**values, line=line)
+
+
+def json_schema() -> dict[str, Any]:
+    """The schema of one line of a trace."""
+    header = {
+        "description": "Line 1.",
+        "properties": {
+            "format": {"const": FORMAT},
+            "version": {"const": VERSION},
+            "requires": _kind_of(list[str]).schema,
+            "provenance": {"type": "object"},
+        },
+        "required": ["format", "version"],
+    }
+    events = {
+        name: {
+            "description": cls.__doc__,
+            "properties": {"type": {"const": name}} | {f.name: f.kind.schema for f in _fields(name)},
+            "required": ["type", *(f.name for f in _fields(name) if f.default is dataclasses.MISSING)],
+        }
+        for name, cls in EVENT_TYPES.items()
+    }
+    unknown = {
+        "description": "Readers skip event types that they do not know.",
+        "properties": {"type": {"type": "string", "not": {"enum": list(events)}}},
+        "required": ["type"],
+    }
+    definitions = {"header": header, **events, "unknown": unknown}
+    return {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "title": f"One line of a {FORMAT} trace, version {VERSION}",
+        "type": "object",
+        "anyOf": [{"$ref": f"#/$defs/{name}"} for name in definitions],
+        "$defs": definitions,
+    }
+
+
+if __name__ == "__main__":
+    print(json.dumps(json_schema(), indent=1))

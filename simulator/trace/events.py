@@ -1,0 +1,181 @@
+"""The typed events of a trace. These classes are the format: the reader and the JSON Schema derive from them."""
+
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal
+
+FORMAT = "tracereel"
+VERSION = 1
+
+EVENT_TYPES: dict[str, type["Event"]] = {}
+
+
+@dataclass(slots=True, kw_only=True)
+class Event:
+    type: ClassVar[str]
+    t: int
+    run: int = 0
+    rank: int = 0
+    # Where the reader found it, for messages. Never written.
+    line: int = field(default=0, compare=False, repr=False)
+
+    def __init_subclass__(cls) -> None:
+        if "type" in vars(cls):
+            EVENT_TYPES[cls.type] = cls
+
+
+@dataclass(slots=True, kw_only=True)
+class Span(Event):
+    dur: int
+
+    @property
+    def end(self) -> int:
+        return self.t + self.dur
+
+
+@dataclass(slots=True, kw_only=True)
+class RunStart(Event):
+    """One per model, loader or table. `kind` selects the lesson."""
+
+    type = "run"
+    kind: str
+    engine: str
+    settings: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(slots=True, kw_only=True)
+class Tier(Event):
+    """A place that holds weights. Overrunning an unenforced capacity is a finding, not a broken trace."""
+
+    type = "tier"
+    name: str
+    kind: Literal["gpu", "cpu", "disk"]
+    capacity: int | None = None
+    enforced: bool = True
+    emulated: bool = False
+
+
+@dataclass(slots=True, kw_only=True)
+class Unit(Event):
+    """Weights that move together. `home`, and each tier of `also_in`, holds them at the start."""
+
+    type = "unit"
+    name: str
+    bytes: int
+    home: str | None = None
+    also_in: list[str] = field(default_factory=list)
+
+
+@dataclass(slots=True, kw_only=True)
+class Module(Event):
+    """A layer. A tied embedding and head are two modules on one unit."""
+
+    type = "module"
+    name: str
+    parent: str | None = None
+    order: int
+    units: list[str]
+    role: str | None = None
+
+
+@dataclass(slots=True, kw_only=True)
+class File(Event):
+    """One file of the checkpoint: its size, and the bytes that each unit takes in it."""
+
+    type = "file"
+    name: str
+    tier: str
+    bytes: int
+    units: dict[str, int]
+
+
+@dataclass(slots=True, kw_only=True)
+class Slot(Event):
+    """Room was set aside in a tier for units that pass through it."""
+
+    type = "slot"
+    tier: str
+    bytes: int
+
+
+@dataclass(slots=True, kw_only=True)
+class Transfer(Span):
+    unit: str
+    src: str
+    dst: str
+    bytes: int
+    reason: Literal["place", "demand", "prefetch", "writeback"]
+
+
+@dataclass(slots=True, kw_only=True)
+class Copy(Transfer):
+    """The unit takes room in `dst` from `t` and is usable from `t + dur`. `src` keeps its copy."""
+
+    type = "copy"
+
+
+@dataclass(slots=True, kw_only=True)
+class Map(Transfer):
+    """As `copy`, but made usable in `dst` by a file mapping, with no bytes copied."""
+
+    type = "map"
+
+
+@dataclass(slots=True, kw_only=True)
+class Evict(Event):
+    """That tier's copy of the unit is dropped."""
+
+    type = "evict"
+    unit: str
+    tier: str
+
+
+@dataclass(slots=True, kw_only=True)
+class Compute(Span):
+    """The module runs, with those units in that tier throughout. Spans may nest."""
+
+    type = "compute"
+    module: str
+    units: list[str]
+    tier: str
+    phase: str = "forward"
+
+
+@dataclass(slots=True, kw_only=True)
+class Wait(Span):
+    """Compute is stalled for that unit."""
+
+    type = "wait"
+    unit: str
+
+
+@dataclass(slots=True, kw_only=True)
+class Prompt(Event):
+    """Text generation starts from this text."""
+
+    type = "prompt"
+    text: str
+
+
+@dataclass(slots=True, kw_only=True)
+class Step(Span):
+    """One complete forward pass, with the text of its token where there is one."""
+
+    type = "step"
+    index: int
+    token: str | None = None
+
+
+@dataclass(slots=True, kw_only=True)
+class Sync(Event):
+    """All that this rank began before `t` has been written."""
+
+    type = "sync"
+
+
+@dataclass(slots=True, kw_only=True)
+class End(Event):
+    """One per rank; absent if the process was killed. `error` is the exception's class name."""
+
+    type = "end"
+    status: Literal["ok", "error", "interrupted"]
+    error: str | None = None

@@ -1,0 +1,191 @@
+"""The one replay: the state of a run at any time. The audit, the summary and the lessons all use it."""
+
+import heapq
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from simulator.trace.events import Compute, Copy, Event, Evict, Prompt, Slot, Span, Step, Transfer, Unit, Wait
+from simulator.trace.trace import Run
+
+Route = tuple[str, str]
+
+
+@dataclass(slots=True)
+class Holding:
+    """One tier's copy of a unit."""
+
+    bytes: int
+    transfer: Transfer | None  # None if it was there from the start
+    usable: bool
+
+    @property
+    def passing(self) -> bool:
+        return self.transfer is not None and self.transfer.reason in ("demand", "prefetch")
+
+
+@dataclass(slots=True)
+class Totals:
+    """Sums over forward passes: placing weights at load time is left out. Times are nanoseconds."""
+
+    copied: int = 0  # bytes into the tier that computes
+    copied_back: int = 0  # bytes out of it
+    computing: int = 0
+    waiting: int = 0
+    stepping: int = 0
+    routes: Counter[Route] = field(default_factory=Counter)  # time spent copying
+
+    def __add__(self, other: "Totals") -> "Totals":
+        return self._combine(other, 1)
+
+    def __sub__(self, other: "Totals") -> "Totals":
+        return self._combine(other, -1)
+
+    def _combine(self, other: "Totals", sign: int) -> "Totals":
+        return Totals(
+            self.copied + sign * other.copied,
+            self.copied_back + sign * other.copied_back,
+            self.computing + sign * other.computing,
+            self.waiting + sign * other.waiting,
+            self.stepping + sign * other.stepping,
+            self.routes + other.routes if sign > 0 else self.routes - other.routes,
+        )
+
+    @property
+    def waiting_share(self) -> float:
+        return self.waiting / self.stepping if self.stepping else 0.0
+
+
+@dataclass
+class State:
+    t: int = -1
+    held: defaultdict[str, dict[str, Holding]] = field(default_factory=lambda: defaultdict(dict))
+    used: Counter[str] = field(default_factory=Counter)
+    peak: Counter[str] = field(default_factory=Counter)
+    slots: list[Slot] = field(default_factory=list)
+    transfers: list[Transfer] = field(default_factory=list)
+    computes: list[Compute] = field(default_factory=list)
+    waits: list[Wait] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
+    steps_done: int = 0
+    prompt: str = ""
+    tokens: list[str] = field(default_factory=list)
+    totals: Totals = field(default_factory=Totals)
+
+    def usable(self, unit: str, tier: str) -> bool:
+        holding = self.held[tier].get(unit)
+        return holding is not None and holding.usable
+
+
+class Replay:
+    """A cursor over a run. Spans are half-open: one that ends at `t` is over before anything that starts at `t`."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self._rewind()
+
+    def at(self, t: int) -> State:
+        """The state once everything up to and including `t` has happened. The next call changes it in place."""
+        if t < self.state.t:
+            self._rewind()
+        events = self.run.events
+        while self._next < len(events) and events[self._next].t <= t:
+            self._advance(events[self._next].t)
+            self._apply_next()
+        self._advance(t)
+        return self.state
+
+    def between(self, start: int, end: int) -> Totals:
+        before = Totals() + self.at(start).totals
+        return self.at(end).totals - before
+
+    def walk(self) -> Iterator[tuple[Event, State]]:
+        """Each event, with the state just before it takes effect."""
+        self._rewind()
+        for event in self.run.events:
+            self._advance(event.t)
+            yield event, self.state
+            self._apply_next()
+
+    def _rewind(self) -> None:
+        self.state = State()
+        self._next = 0
+        self._open: list[tuple[int, int, Span]] = []
+
+    def _advance(self, t: int) -> None:
+        while self._open and self._open[0][0] <= t:
+            end, _, span = heapq.heappop(self._open)
+            self._pass_time(end)
+            self._finish(span)
+        self._pass_time(t)
+
+    def _pass_time(self, t: int) -> None:
+        state, elapsed = self.state, t - self.state.t
+        state.t = t
+        if state.steps:
+            state.totals.stepping += elapsed
+        # A parent's span stays open while its child waits; that time is waiting, and only once.
+        if state.waits:
+            state.totals.waiting += elapsed
+        elif state.computes:
+            state.totals.computing += elapsed
+        for route in {(transfer.src, transfer.dst) for transfer in state.transfers if transfer.reason != "place"}:
+            state.totals.routes[route] += elapsed
+
+    def _apply_next(self) -> None:
+        state, event = self.state, self.run.events[self._next]
+        self._next += 1
+        if isinstance(event, Span):
+            heapq.heappush(self._open, (event.end, self._next, event))
+        match event:
+            case Compute():
+                state.computes.append(event)
+            case Transfer():
+                state.transfers.append(event)
+                self._hold(event.unit, event.dst, Holding(event.bytes, event, usable=False))
+            case Evict():
+                self._drop(event.unit, event.tier)
+            case Wait():
+                state.waits.append(event)
+            case Step():
+                state.steps.append(event)
+            case Unit():
+                for tier in filter(None, [event.home, *event.also_in]):
+                    self._hold(event.name, tier, Holding(event.bytes, None, usable=True))
+            case Slot():
+                state.slots.append(event)
+            case Prompt():
+                state.prompt, state.tokens = event.text, []
+
+    def _finish(self, span: Span) -> None:
+        state = self.state
+        match span:
+            case Compute():
+                state.computes.remove(span)
+            case Wait():
+                state.waits.remove(span)
+            case Transfer():
+                state.transfers.remove(span)
+                holding = state.held[span.dst].get(span.unit)
+                if holding is not None and holding.transfer is span:
+                    holding.usable = True
+                if isinstance(span, Copy) and span.reason != "place":
+                    if span.dst in self.run.compute_tiers:
+                        state.totals.copied += span.bytes
+                    elif span.src in self.run.compute_tiers:
+                        state.totals.copied_back += span.bytes
+            case Step():
+                state.steps.remove(span)
+                state.steps_done += 1
+                if span.token is not None:
+                    state.tokens.append(span.token)
+
+    def _hold(self, unit: str, tier: str, holding: Holding) -> None:
+        self._drop(unit, tier)
+        self.state.held[tier][unit] = holding
+        self.state.used[tier] += holding.bytes
+        self.state.peak[tier] = max(self.state.peak[tier], self.state.used[tier])
+
+    def _drop(self, unit: str, tier: str) -> None:
+        if holding := self.state.held[tier].pop(unit, None):
+            self.state.used[tier] -= holding.bytes

@@ -1,0 +1,74 @@
+"""The figures of an offload run, for `inspect` and for the lesson's verdict."""
+
+from dataclasses import dataclass
+
+from simulator.trace.events import Span, Step
+from simulator.trace.replay import Replay, Totals
+from simulator.trace.trace import Run
+
+_FASTEST_FIRST = ("gpu", "cpu", "disk")
+
+
+@dataclass(frozen=True)
+class TierSummary:
+    name: str
+    kind: str
+    capacity: int | None
+    emulated: bool
+    units: list[str]  # those that live here and in no faster tier
+    placed_bytes: int
+    slot_bytes: int
+    peak_bytes: int
+
+
+@dataclass(frozen=True)
+class OffloadSummary:
+    model_bytes: int
+    tiers: list[TierSummary]  # fastest first
+    steps: int
+    totals: Totals  # over the complete steps
+    prompt: str
+    tokens: list[str]
+
+    @property
+    def step_noun(self) -> str:
+        return "token" if self.tokens else "pass"
+
+    def per_step(self, total: int) -> float:
+        return total / self.steps if self.steps else 0.0
+
+
+def last_moment(run: Run) -> int:
+    return max(event.end if isinstance(event, Span) else event.t for event in run.events)
+
+
+def summarise_offload(run: Run) -> OffloadSummary:
+    replay = Replay(run)
+    steps = run.select(Step)
+    totals, counted_to = Totals(), 0
+    for step in steps:
+        if step.end > counted_to:
+            totals += replay.between(max(step.t, counted_to), step.end)
+            counted_to = step.end
+    state = replay.at(last_moment(run))
+    homeless = dict.fromkeys(run.units)
+    tiers = []
+    for tier in sorted(run.tiers.values(), key=lambda tier: _FASTEST_FIRST.index(tier.kind)):
+        held = state.held[tier.name]
+        units = [unit for unit in homeless if unit in held and not held[unit].passing]
+        for unit in units:
+            del homeless[unit]
+        tiers.append(
+            TierSummary(
+                name=tier.name,
+                kind=tier.kind,
+                capacity=tier.capacity,
+                emulated=tier.emulated,
+                units=units,
+                placed_bytes=sum(run.units[unit].bytes for unit in units),
+                slot_bytes=sum(slot.bytes for slot in state.slots if slot.tier == tier.name),
+                peak_bytes=state.peak[tier.name],
+            )
+        )
+    model_bytes = sum(unit.bytes for unit in run.units.values())
+    return OffloadSummary(model_bytes, tiers, len(steps), totals, state.prompt, state.tokens)

@@ -1,0 +1,90 @@
+"""A trace in memory: its runs, and their events in time order."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal, TypeVar
+
+from simulator.errors import InputError
+from simulator.trace.events import Compute, End, Event, Module, RunStart, Tier, Unit
+
+E = TypeVar("E", bound=Event)
+Status = Literal["ok", "error", "interrupted", "unfinished"]
+
+
+@dataclass(eq=False, repr=False)
+class Run:
+    """One model's or loader's share of a trace."""
+
+    id: int
+    kind: str
+    engine: str
+    settings: dict[str, Any]
+    status: Status
+    events: list[Event]
+
+    def __repr__(self) -> str:
+        return f"<Run {self.id}: {self.kind}, {len(self.events)} events>"
+
+    def select(self, event_type: type[E]) -> list[E]:
+        return [event for event in self.events if isinstance(event, event_type)]
+
+    @cached_property
+    def tiers(self) -> dict[str, Tier]:
+        return {tier.name: tier for tier in self.select(Tier)}
+
+    @cached_property
+    def units(self) -> dict[str, Unit]:
+        return {unit.name: unit for unit in self.select(Unit)}
+
+    @cached_property
+    def modules(self) -> dict[str, Module]:
+        return {module.name: module for module in self.select(Module)}
+
+    @cached_property
+    def compute_tiers(self) -> set[str]:
+        """Where layers ran; if none did, where they would have."""
+        ran_in = {compute.tier for compute in self.select(Compute)}
+        return ran_in or {tier.name for tier in self.tiers.values() if tier.kind == "gpu"}
+
+
+@dataclass(eq=False, repr=False)
+class Trace:
+    name: str
+    header: dict[str, Any]
+    events: list[Event]
+    status: Status
+
+    def __repr__(self) -> str:
+        return f"<Trace {self.name}: {self.status}, {len(self.events)} events>"
+
+    @cached_property
+    def runs(self) -> list[Run]:
+        events: dict[int, list[Event]] = {}
+        for event in self.events:
+            events.setdefault(event.run, []).append(event)
+        starts = {event.run: event for event in self.events if isinstance(event, RunStart)}
+        return [
+            Run(id, start.kind, start.engine, start.settings, self.status, events[id])
+            for id, start in sorted(starts.items())
+        ]
+
+    @property
+    def warnings(self) -> list[str]:
+        if self.status == "unfinished":
+            return [f"{self.name} has no end: its run was killed or is still going. It is read up to its last sync."]
+        causes = sorted({event.error for event in self.events if isinstance(event, End) and event.error})
+        return {
+            "interrupted": [f"The run in {self.name} was interrupted."],
+            "error": [f"The run in {self.name} stopped on an error ({', '.join(causes) or 'of unknown kind'})."],
+        }.get(self.status, [])
+
+    def run(self, id: int | None = None) -> Run:
+        """The run with that id, or else the only one."""
+        if not self.runs:
+            raise InputError(f"{self.name} holds no run. Load or call a model inside the `tracereel.record` block.")
+        chosen = [run for run in self.runs if id in (None, run.id)]
+        if len(chosen) != 1:
+            choices = ", ".join(f"{run.id} ({run.settings.get('model', run.kind)})" for run in self.runs)
+            problem = "holds several runs" if chosen else f"has no run {id}"
+            raise InputError(f"{self.name} {problem}. Choose with --run: {choices}.")
+        return chosen[0]

@@ -1,0 +1,35 @@
+"""Run a real model, record what happened, and turn the record into a lesson.
+
+The names in `__all__` are public. They are imported on first use, so recording needs no Manim and rendering no torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from simulator import __version__
+from simulator.errors import TracereelError
+
+if TYPE_CHECKING:
+    from scenes.publishing.render import render
+    from simulator.offloading.loading import load
+    from simulator.trace.reader import read
+    from simulator.trace.recording import record
+
+__all__ = ["TracereelError", "__version__", "load", "read", "record", "render"]
+
+_HOMES = {
+    "load": "simulator.offloading.loading",
+    "read": "simulator.trace.reader",
+    "record": "simulator.trace.recording",
+    "render": "scenes.publishing.render",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tracereel' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

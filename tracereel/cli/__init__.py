@@ -1,0 +1,32 @@
+"""The `tracereel` command. Each subcommand imports its heavy libraries only when it runs."""
+
+import signal
+import sys
+
+import typer
+
+from simulator.errors import InputError, TracereelError
+from tracereel.cli.inspect import inspect
+from tracereel.cli.offload import offload
+from tracereel.cli.render import render
+from tracereel.cli.terminal import complain
+
+app = typer.Typer(
+    help="Run a real model, record what happened, and turn the record into a lesson.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (offload, inspect, render):
+    app.command()(command)
+
+
+def main() -> None:
+    # `kill` and job schedulers then end a run as Ctrl-C does: with a finished trace and no drafts left behind.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        app(prog_name="tracereel")
+    except TracereelError as error:
+        complain("error", str(error))
+        sys.exit(2 if isinstance(error, InputError) else 1)

@@ -1,0 +1,71 @@
+"""`tracereel inspect`."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from simulator.errors import RunError
+from simulator.trace.audit import Finding, audit, violations
+from simulator.trace.quantities import counted
+from simulator.trace.reader import read
+from simulator.trace.trace import Run, Trace
+from tracereel.cli.offload_report import offload_figures, print_offload
+from tracereel.cli.terminal import complain, say
+
+_MOST_FINDINGS = 10
+_REPORTS = {"offload": (offload_figures, print_offload)}
+
+
+def inspect(
+    trace: Annotated[Path, typer.Argument(metavar="TRACE", help="A recorded trace.")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
+) -> None:
+    """Summarise a trace and audit its physics."""
+    report(read(trace), as_json)
+
+
+def report(trace: Trace, as_json: bool = False) -> None:
+    for warning in trace.warnings:
+        complain("warning", warning)
+    findings = {run: audit(run) for run in trace.runs}
+    if as_json:
+        print(json.dumps({"status": trace.status, "runs": [_figures(*item) for item in findings.items()]}, indent=2))
+    elif not findings:
+        say(f"{trace.name} holds no run.")
+    else:
+        for run, found in findings.items():
+            say("")
+            if len(findings) > 1:
+                say(f"Run {run.id}", "bold underline")
+            if run.kind in _REPORTS:
+                _REPORTS[run.kind][1](run)
+            else:
+                say(f"This tracereel has no summary for a run of kind {run.kind!r}.")
+            _print_audit(run, found)
+    if broken := violations(finding for found in findings.values() for finding in found):
+        raise RunError(f"{trace.name} fails the audit, first at {broken[0]}.")
+
+
+def _figures(run: Run, findings: list[Finding]) -> dict[str, Any]:
+    return {
+        "id": run.id,
+        "kind": run.kind,
+        "engine": run.engine,
+        "settings": run.settings,
+        **(_REPORTS[run.kind][0](run) if run.kind in _REPORTS else {}),
+        "audit": {"passed": not violations(findings), "findings": [dataclasses.asdict(f) for f in findings]},
+    }
+
+
+def _print_audit(run: Run, findings: list[Finding]) -> None:
+    if broken := violations(findings):
+        say(f"Audit failed: {counted(len(broken), 'violation')}.", "bold red")
+    else:
+        say(f"Audit passed: {counted(len(run.events), 'event')}.", "green")
+    for finding in sorted(findings, key=lambda finding: not finding.breaks_trace)[:_MOST_FINDINGS]:
+        say(f"  {finding}")
+    if len(findings) > _MOST_FINDINGS:
+        say(f"  and {len(findings) - _MOST_FINDINGS:,} more; --json lists them all.")

@@ -1,0 +1,71 @@
+"""An offload run's summary, as text and as JSON."""
+
+import dataclasses
+import re
+from typing import Any
+
+from rich import box
+from rich.table import Table
+
+from simulator.trace.quantities import counted, format_bytes, format_share, format_time, number_ranges, printable
+from simulator.trace.summary import summarise_offload
+from simulator.trace.trace import Run
+from tracereel.cli.terminal import out, say
+
+
+def offload_figures(run: Run) -> dict[str, Any]:
+    summary = summarise_offload(run)
+    totals = summary.totals
+    return {
+        "model_bytes": summary.model_bytes,
+        "tiers": [dataclasses.asdict(tier) for tier in summary.tiers],
+        "steps": summary.steps,
+        "bytes_copied_per_step": summary.per_step(totals.copied),
+        "bytes_copied_back_per_step": summary.per_step(totals.copied_back),
+        "nanoseconds_per_step": summary.per_step(totals.stepping),
+        "waiting_share": totals.waiting_share,
+        "prompt": summary.prompt,
+        "generated": "".join(summary.tokens),
+    }
+
+
+def print_offload(run: Run) -> None:
+    summary = summarise_offload(run)
+    facts = [str(run.settings[key]) for key in ("model", "dtype") if key in run.settings]
+    facts.append(format_bytes(summary.model_bytes))
+    facts += ["random weights"] * bool(run.settings.get("random_weights"))
+    facts += ["GPU emulated in RAM"] * any(tier.emulated for tier in summary.tiers)
+    say(" · ".join(facts), "bold")
+
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    table.add_column("Tier")
+    for heading in ("Budget", "Placed", "Slot", "Peak"):
+        table.add_column(heading, justify="right", no_wrap=True)
+    table.add_column("Home of", overflow="fold")
+    for tier in summary.tiers:
+        sizes = (tier.capacity, tier.placed_bytes, tier.slot_bytes or None, tier.peak_bytes)
+        cells = ("-" if size is None else format_bytes(size) for size in sizes)
+        table.add_row(printable(tier.name), *cells, printable(_abridged(tier.units)) or "-")
+    out.print(table)
+    say("Budgets cover weights, not activations or the KV cache.", "dim")
+
+    if not summary.steps:
+        say("No forward pass was completed.")
+        return
+    totals, noun = summary.totals, summary.step_noun
+    if summary.tokens:
+        say(f"Prompt     {printable(summary.prompt, 200)}")
+        say(f"Generated  {printable(''.join(summary.tokens), 1000).lstrip()}")
+    say(f"Time       {counted(summary.steps, noun)}, {format_time(summary.per_step(totals.stepping))} per {noun}")
+    copied, back = (format_bytes(summary.per_step(size)) for size in (totals.copied, totals.copied_back))
+    say(f"Copied     {copied} per {noun} to the GPU, {back} back")
+    say(f"Waiting    {format_share(totals.waiting_share)} of the time")
+
+
+def _abridged(units: list[str]) -> str:
+    """`h.0, h.1, h.2` as `h.0–2`."""
+    stacks: dict[str, list[int]] = {}
+    for unit in units:
+        match = re.fullmatch(r"(.*\.)(\d{1,9})", unit)
+        stacks.setdefault(match[1] if match else unit, []).extend([int(match[2])] if match else [])
+    return ", ".join(stem + ",".join(number_ranges(numbers)) for stem, numbers in stacks.items())
