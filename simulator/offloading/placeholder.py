@@ -35,7 +35,9 @@ class Placeholder(torch.Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         weight = next(leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Placeholder))
         if func is torch.ops.aten.detach.default:
-            return Placeholder(weight.weight_name, torch.empty(weight.shape, dtype=weight.dtype, device="meta"), weight.device)
+            return Placeholder(
+                weight.weight_name, torch.empty(weight.shape, dtype=weight.dtype, device="meta"), weight.device
+            )
         raise RunError(
             f"{weight.weight_name} is offloaded, and was used ({func}) outside the forward pass of its own layer. "
             "Raise the GPU budget until it stays on the GPU; gpu='100%' keeps every weight there."

@@ -28,7 +28,13 @@ def toy_folder() -> Path:
     PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
 
     config = GPT2Config(
-        vocab_size=len(vocabulary), n_embd=256, n_layer=8, n_head=4, initializer_range=0.2, bos_token_id=None, eos_token_id=None
+        vocab_size=len(vocabulary),
+        n_embd=256,
+        n_layer=8,
+        n_head=4,
+        initializer_range=0.2,
+        bos_token_id=None,
+        eos_token_id=None,
     )
     with torch.random.fork_rng(devices=[]), torch.device("cpu"), quiet_transformers():
         torch.default_generator.manual_seed(0)

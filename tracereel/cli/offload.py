@@ -60,7 +60,10 @@ def offload(
         with progress("Loading the whole model for the check"):
             reference = load_reference(prepared)
         require_identical(logits, _generate("Generating in memory", generation, reference, check))
-        say(f"Check passed: the logits of {counted(len(logits), 'token')} are bit-identical to from_pretrained.", "green")
+        say(
+            f"Check passed: the logits of {counted(len(logits), 'token')} are bit-identical to from_pretrained.",
+            "green",
+        )
 
 
 def _budget(size: int, given: str | None) -> str:

@@ -11,7 +11,9 @@ from tracereel.cli.terminal import complain, progress, say
 
 def render(
     trace: Annotated[Path, typer.Argument(metavar="TRACE", help="A recorded trace.")],
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="The folder for the video.")] = Path("out"),
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="The folder for the video.")] = Path(
+        "out"
+    ),
     quality: Annotated[str, typer.Option(help="preview (480p), hd (1080p) or 4k.")] = "hd",
     run: Annotated[int | None, typer.Option(metavar="ID", help="Which run, if the trace holds several.")] = None,
 ) -> None:

@@ -1,0 +1,1 @@
+"""The lessons. They read `simulator.trace`, nothing else of the engines, and never import torch."""

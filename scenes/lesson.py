@@ -1,0 +1,110 @@
+"""The Manim scene that every lesson extends: it plays a storyboard, beat by beat, on one canvas."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Protocol
+
+from manim import Animation, ManimColor, Mobject, Scene, config, linear
+
+from scenes.lessons import checked_run
+from scenes.storyboards.beats import TRANSITION, Beat, Storyboard
+from scenes.widgets import theme
+from scenes.widgets.camera import RepaintingCamera
+from scenes.widgets.canvas import Canvas
+from scenes.widgets.frame import frame
+from scenes.widgets.shapes import Picture, blend
+from simulator.errors import InputError
+from simulator.trace.reader import read
+from simulator.trace.trace import Run
+
+_SAMPLES = Path(__file__).parent.parent / "assets"
+
+
+class Stage(Protocol):
+    """What is particular to one lesson."""
+
+    @property
+    def storyboard(self) -> Storyboard[Any]: ...
+
+    def draw(self, beat: Beat[Any], elapsed: float) -> Picture:
+        """The picture `elapsed` seconds into the beat. It depends on nothing drawn before."""
+
+
+@dataclass(frozen=True)
+class Take:
+    """One beat, ready to be shown at any moment of it."""
+
+    beat: Beat[Any]
+    start: float
+    show: Callable[[float], None]
+
+
+class Lesson(Scene):
+    kind: ClassVar[str]
+    sample: ClassVar[str]
+    make_stage: ClassVar[Callable[[Run], Stage]]
+
+    def __init__(
+        self, run: Run | None = None, progress: Callable[[float, float], None] | None = None, **kwargs: Any
+    ) -> None:
+        """Manim's command line passes no run: then it is the one in TRACEREEL_TRACE, or else the sample."""
+        if run is None:
+            run = checked_run(read(os.environ.get("TRACEREEL_TRACE") or _SAMPLES / self.sample))
+        if run.kind != self.kind:
+            raise InputError(f"This scene shows {self.kind} runs, not {run.kind}. Use `tracereel render`.")
+        self.stage = type(self).make_stage(run)
+        self.canvas = Canvas()
+        self._progress = progress
+        # The cache would hash the whole trace at each beat.
+        config.disable_caching = True
+        super().__init__(**{"camera_class": RepaintingCamera, **kwargs})
+        self.camera.background_color = ManimColor(theme.BACKGROUND)
+
+    def takes(self) -> Iterator[Take]:
+        storyboard = self.stage.storyboard
+        previous: Picture = {}
+        start = 0.0
+        for index, chapter in enumerate(storyboard.chapters):
+            for beat in chapter.beats:
+                surround = frame(storyboard, index, beat.caption)
+                # The first frame is often the thumbnail, so the video opens on its title and not on black.
+                before = previous or surround
+
+                def show(
+                    elapsed: float, beat: Beat[Any] = beat, surround: Picture = surround, before: Picture = before
+                ) -> None:
+                    self.canvas.show(blend(before, surround | self.stage.draw(beat, elapsed), elapsed / TRANSITION))
+
+                yield Take(beat, start, show)
+                previous = surround | self.stage.draw(beat, beat.seconds)
+                start += beat.seconds
+
+    def construct(self) -> None:
+        self.add(self.canvas)
+        total = self.stage.storyboard.seconds
+        for take in self.takes():
+            self.play(_Playing(self.canvas, take))
+            if self._progress is not None:
+                self._progress(take.start + take.beat.seconds, total)
+
+    def get_moving_and_static_mobjects(self, animations: Iterable[Animation]) -> tuple[list[Mobject], list[Mobject]]:
+        """Manim would fix the canvas's members when a beat starts, but they come and go within it."""
+        return list(self.mobjects), []
+
+
+class _Playing(Animation):
+    def __init__(self, canvas: Canvas, take: Take) -> None:
+        # Half a frame short, or rounding can add a frame to the beat and the captions drift.
+        super().__init__(canvas, run_time=take.beat.seconds - 0.5 / config.frame_rate, rate_func=linear)
+        self._take = take
+
+    def create_starting_mobject(self) -> Mobject:
+        return Mobject()
+
+    def update_mobjects(self, dt: float) -> None:
+        pass
+
+    def interpolate_mobject(self, alpha: float) -> None:
+        self._take.show(alpha * self.run_time)

@@ -1,0 +1,1 @@
+"""From a scene to files that can be published."""

@@ -1,0 +1,1 @@
+"""From a trace to chapters of beats and captions. Plain data: no Manim."""

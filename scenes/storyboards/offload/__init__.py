@@ -1,0 +1,40 @@
+"""The offload lesson's storyboard. Every number and claim in it is computed from the trace."""
+
+from scenes.storyboards.beats import Chapter, Storyboard
+from scenes.storyboards.offload import running, setting
+from scenes.storyboards.offload.cast import Cast
+from scenes.storyboards.offload.shots import Script, Shot
+from scenes.storyboards.offload.verdict import verdict
+from simulator.trace.quantities import printable
+
+_RECORDINGS = {
+    "ok": "recorded run",
+    "unfinished": "unfinished run",
+    "interrupted": "interrupted run",
+    "error": "failed run",
+}
+
+
+def offload_storyboard(cast: Cast) -> Storyboard[Shot]:
+    gpu, noun, settings = cast.tiers["gpu"], cast.summary.step_noun, cast.run.settings
+    fits = gpu.capacity is None or gpu.capacity >= cast.summary.model_bytes
+    script = Script(now=cast.start)
+    chapters = []
+    for name, title, write in (
+        ("problem", "A model that fits its GPU" if fits else "A model too big for its GPU", setting.problem),
+        ("skeleton", "The empty skeleton", setting.skeleton),
+        ("checkpoint", "The checkpoint on disk", setting.checkpoint),
+        ("plan", "The plan: who lives where", setting.plan),
+        ("token", f"One {noun}, layer by layer", running.first_token),
+        ("time-lapse", f"Again for every {noun}", running.remaining_tokens),
+        ("verdict", "The verdict", verdict),
+    ):
+        write(cast, script)
+        if beats := script.cut():
+            chapters.append(Chapter(name, title, beats))
+
+    conditions = [printable(str(settings["dtype"]), 10)] if "dtype" in settings else []
+    conditions += ["random weights"] * bool(settings.get("random_weights"))
+    conditions += [_RECORDINGS[cast.run.status]]
+    conditions += ["GPU emulated in RAM"] * gpu.emulated
+    return Storyboard(cast.model, conditions, "Sizes count weights only, not activations or the KV cache.", chapters)

@@ -1,0 +1,134 @@
+"""The layers, units and tiers of one run, with the names that the lesson gives them."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from simulator.errors import InputError
+from simulator.trace.events import Compute, File, Module, Step, Transfer
+from simulator.trace.quantities import counted, listed, number_ranges, printable
+from simulator.trace.summary import summarise_offload
+from simulator.trace.trace import Run
+
+TIER_TITLES = {"gpu": "GPU", "cpu": "CPU RAM", "disk": "Disk"}
+TIER_PHRASES = {"gpu": "the GPU", "cpu": "CPU RAM", "disk": "disk"}
+_ROLE_LABELS = {"embedding": "embed", "position": "pos", "norm": "norm", "head": "head"}
+_MOST_NAMED_LAYERS = 8
+_LONGEST_LABEL = 9
+_LONGEST_MODEL_NAME = 28
+# A unit under this share of the average is drawn, but captions pass over it.
+_MINOR = 0.2
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    label: str
+    number: int | None
+    units: list[str]
+
+
+class Cast:
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.summary = summarise_offload(run)
+        self.tiers = {tier.kind: tier for tier in self.summary.tiers}
+        if (
+            "gpu" not in self.tiers
+            or len(self.tiers) < len(run.tiers)
+            or not run.modules
+            or not self.summary.model_bytes
+        ):
+            raise InputError(
+                f"Run {run.id} cannot be drawn: the offload lesson needs layers with weights, one GPU tier, "
+                "and at most one CPU and one disk tier."
+            )
+        self.model = printable(str(run.settings.get("model", "The model")).rpartition("/")[2], _LONGEST_MODEL_NAME)
+        self.computes = run.select(Compute)
+        self.steps = run.select(Step)
+        self.placements = [transfer for transfer in run.select(Transfer) if transfer.reason == "place"]
+        self.streams = [transfer for transfer in run.select(Transfer) if transfer.reason != "place"]
+        self.files = [file for file in run.select(File) if any(file.units.values())]
+        self.layers = _labelled(self._in_running_order())
+        self.users: dict[str, list[Layer]] = {unit: [] for unit in run.units}
+        for layer in self.layers:
+            for unit in layer.units:
+                self.users[unit].append(layer)
+        self.homes = {unit: tier.kind for tier in self.summary.tiers for unit in tier.units}
+        self.shared = [unit for unit, users in self.users.items() if len(users) > 1]
+        self.start = max(event.t for event in (*run.units.values(), *run.tiers.values()))
+
+    def kind(self, tier: str) -> str:
+        return self.run.tiers[tier].kind
+
+    def size(self, unit: str) -> int:
+        return self.run.units[unit].bytes
+
+    def number(self, unit: str) -> int | None:
+        users = self.users[unit]
+        return users[0].number if len(users) == 1 else None
+
+    def labels(self, unit: str) -> list[str]:
+        """What a unit's block may be called, longest first."""
+        names = list(dict.fromkeys(layer.label for layer in self.users[unit]))
+        if unit not in self.shared:
+            return names
+        return [f"{' + '.join(names)} (shared)", " + ".join(names), "shared"]
+
+    def is_major(self, unit: str) -> bool:
+        return self.size(unit) * len(self.run.units) >= _MINOR * self.summary.model_bytes
+
+    def major(self, units: Iterable[str]) -> list[str]:
+        units = list(dict.fromkeys(units))
+        return [unit for unit in units if self.is_major(unit)] or units
+
+    def layers_of(self, units: Iterable[str]) -> list[Layer]:
+        names = {layer.name for unit in self.major(units) for layer in self.users[unit]}
+        return [layer for layer in self.layers if layer.name in names]
+
+    def _in_running_order(self) -> list[Module]:
+        declared = sorted(self.run.modules.values(), key=lambda module: module.order)
+        first_run = {compute.module: compute.t for compute in reversed(self.computes)}
+        if len(first_run) < len(declared):
+            return declared
+        return sorted(declared, key=lambda module: first_run[module.name])
+
+
+@dataclass(frozen=True)
+class Subject:
+    """Some layers as the subject of a sentence."""
+
+    text: str
+    plural: bool
+
+    def __str__(self) -> str:
+        return self.text
+
+    def verb(self, one: str, many: str) -> str:
+        return many if self.plural else one
+
+
+def subject(layers: list[Layer]) -> Subject:
+    numbers = [layer.number for layer in layers if layer.number is not None]
+    names = list(dict.fromkeys(f"“{layer.label}”" for layer in layers if layer.number is None))
+    ranges = number_ranges(numbers)
+    if ranges:
+        ranges[0] = f"layer{'s' * (len(numbers) > 1)} {ranges[0]}"
+    items = names + ranges
+    return Subject(listed(items) if 0 < len(items) <= 3 else counted(len(layers), "layer"), len(layers) != 1)
+
+
+def _labelled(modules: list[Module]) -> list[Layer]:
+    """Blocks keep their own numbers where those are unique; the few other layers get short names."""
+    matches = {module.name: re.fullmatch(r"(?:.*\.)?(\d{1,4})", module.name) for module in modules}
+    numbers = {name: int(match[1]) for name, match in matches.items() if match}
+    if len(modules) - len(numbers) > _MOST_NAMED_LAYERS:
+        numbers = dict.fromkeys(matches, 0)
+    if len(set(numbers.values())) < len(numbers):
+        numbers = {name: index for index, name in enumerate(numbers)}
+    layers = []
+    for module in modules:
+        number = numbers.get(module.name)
+        name = _ROLE_LABELS.get(module.role or "") or printable(module.name.rpartition(".")[2], _LONGEST_LABEL)
+        layers.append(Layer(module.name, (name or "model") if number is None else str(number), number, module.units))
+    return layers

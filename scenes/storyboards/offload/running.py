@@ -1,0 +1,179 @@
+"""The chapters in which the model runs: one token slowly, then the rest as a time-lapse."""
+
+from dataclasses import dataclass
+
+from scenes.storyboards.beats import MOST_FLASHES_PER_SECOND, sentence
+from scenes.storyboards.offload.cast import TIER_PHRASES, Cast, Layer, subject
+from scenes.storyboards.offload.shots import Part, Script, round_factor
+from simulator.trace.events import Compute, Evict, Step, Transfer
+from simulator.trace.quantities import counted, format_bytes, format_time, printable
+from simulator.trace.replay import Replay
+
+_SHORTEST_COPY = 1.5  # seconds on screen, for a copy that a caption describes
+_LONGEST_SLOW_PART = 5.0
+_LONGEST_STRETCH = 9.0  # a stretch of layers that would take longer becomes a time-lapse
+_LAPSE = 5.0
+
+
+@dataclass(frozen=True)
+class Visit:
+    """One streamed layer's turn: its copies, its compute, and the eviction after it."""
+
+    layer: Layer
+    transfers: list[Transfer]
+    compute: Compute
+    end: int
+
+    @property
+    def start(self) -> int:
+        return self.transfers[0].t
+
+
+def first_token(cast: Cast, script: Script) -> None:
+    if not cast.steps:
+        return
+    step, noun = cast.steps[0], cast.summary.step_noun
+    script.now, script.axis = step.t, (step.t, max(step.end, step.t + 1))
+    script.parts |= Part.TEXT
+    tiers = Part.GPU | Part.CPU | Part.DISK
+    if cast.summary.tokens:
+        script.hold("To write one token, a word or part of one, the input passes through every layer.", dimmed=tiers)
+    else:
+        script.hold("In one forward pass, the input goes through the layers in turn.", dimmed=tiers)
+    script.parts |= Part.TIMELINE
+
+    visits = _visits(cast, step)
+    major = [visit for visit in visits if any(cast.is_major(t.unit) for t in visit.transfers)] or visits
+    if not major:
+        caption = "All their weights are on the GPU already, so the layers run back to back."
+        script.play(caption, step.end - 1, script.slowdown_for(step.end, 6.0))
+    else:
+        first = major[0]
+        _lead_in(cast, script, step, visits, first)
+        _narrate(cast, script, first)
+        second = next((visit for visit in major if _route(cast, visit) != _route(cast, first)), None)
+        if second is not None and second.start > script.now:
+            between = [visit for visit in visits if script.now <= visit.start < second.start]
+            if between:
+                who = subject([visit.layer for visit in between if visit in major] or [between[0].layer])
+                caption = f"{sentence(who.text)} {who.verb('does', 'do')} the same: copy, run, drop."
+                _stretch(script, caption, between, between[-1].end, seconds=3.0)
+            _other_route(cast, script, second)
+        rest = [visit for visit in visits if visit.start >= script.now]
+        caption = "And so on, to the last layer." if rest else "Nothing else has to be copied for the pass to finish."
+        _stretch(script, caption, rest, step.end - 1, seconds=min(7.0, 2.0 + 0.9 * len(rest)))
+
+    script.now = max(script.now, step.end)
+    script.parts |= Part.COUNTERS
+    copied = Replay(cast.run).between(step.t, step.end).copied
+    cost = f"{format_time(step.dur)} and {f'{format_bytes(copied)} of copies' if copied else 'no copies'}"
+    token = printable(step.token or "", 16).strip()
+    result = f"Out comes one token, “{token}”" if token else f"That was one {noun}"
+    script.hold(f"{result}. It took {cost}.", dimmed=tiers)
+
+
+def remaining_tokens(cast: Cast, script: Script) -> None:
+    first, later = cast.steps[:1], cast.steps[1:]
+    if not later:
+        return
+    noun, end = cast.summary.step_noun, max(step.end for step in later)
+    script.axis = (first[0].t, max(end, first[0].t + 1))
+    replay = Replay(cast.run)
+    copied = {replay.between(step.t, step.end).copied for step in cast.steps}
+    if copied == {0}:
+        caption = f"No later {noun} needs a copy either."
+    elif len(copied) == 1:
+        caption = f"The slot keeps nothing, so the same {format_bytes(copied.pop())} is copied again for every {noun}."
+    else:
+        caption = f"The slot keeps nothing, so the copying goes on, {noun} after {noun}."
+    seconds = min(9.0, 3.0 + len(later))
+    script.play(caption, end, script.slowdown_for(end, seconds), lapse=True)
+
+
+def _visits(cast: Cast, step: Step) -> list[Visit]:
+    layers = {layer.name: layer for layer in cast.layers}
+    visits: list[Visit] = []
+    arrived: list[Transfer] = []
+    evictions = [event for event in cast.run.select(Evict) if step.t <= event.t <= step.end]
+    for event in cast.run.events:
+        if event.t > step.end:
+            break
+        if event.t >= step.t and isinstance(event, Transfer):
+            arrived.append(event)
+        elif isinstance(event, Compute) and (own := [t for t in arrived if t.unit in event.units]):
+            arrived = [transfer for transfer in arrived if transfer not in own]
+            drops = (
+                next((e.t for e in evictions if (e.unit, e.tier) == (t.unit, event.tier) and e.t >= event.end), 0)
+                for t in own
+            )
+            visits.append(Visit(layers[event.module], own, event, max(event.end, *drops)))
+    return visits
+
+
+def _route(cast: Cast, visit: Visit) -> list[str]:
+    """The kinds of tier that the visit's largest unit comes from, in order."""
+    unit = max(visit.transfers, key=lambda transfer: transfer.bytes).unit
+    return [cast.kind(transfer.src) for transfer in visit.transfers if transfer.unit == unit]
+
+
+def _lead_in(cast: Cast, script: Script, step: Step, visits: list[Visit], first: Visit) -> None:
+    streamed = {visit.layer.name for visit in visits}
+    ran = [c for c in cast.computes if step.t <= c.t < first.start and c.module not in streamed]
+    # The stall has begun, but no byte has moved yet.
+    stall = first.start - 1
+    if ran:
+        caption = "Layers with their weights on the GPU run at once. The chart below records the time."
+        _stretch(script, caption, [visit for visit in visits if visit.start < first.start], stall, seconds=3.6)
+    script.now = max(script.now, stall)
+    who = subject([first.layer])
+    script.hold(
+        f"The input reaches {who}, whose weights are not on the GPU. It has to wait.",
+        spotlight=frozenset(transfer.unit for transfer in first.transfers),
+        dimmed=Part.TEXT,
+    )
+
+
+def _narrate(cast: Cast, script: Script, visit: Visit) -> None:
+    route, compute = _route(cast, visit), visit.compute
+    slowdown = _slow_enough(visit, max(compute.t - script.now, compute.dur))
+    if len(route) > 1:
+        caption = f"They are copied from {TIER_PHRASES[route[0]]}, through {TIER_PHRASES[route[1]]}, into the slot."
+    else:
+        caption = f"They are copied from {TIER_PHRASES[route[0]]} into the slot. The original stays where it is."
+    script.play(caption, visit.transfers[-1].end, slowdown, dimmed=Part.TEXT)
+    script.play(f"Now {subject([visit.layer])} runs.", compute.end - 1, slowdown, dimmed=Part.TEXT)
+    if visit.end > compute.end or not Replay(cast.run).at(visit.end).usable(visit.transfers[-1].unit, compute.tier):
+        back = "" if cast.summary.totals.copied_back else " Nothing travels back: the weights did not change."
+        script.play(f"Then the copy is simply dropped.{back}", visit.end, slowdown, lingering=1.6, dimmed=Part.TEXT)
+
+
+def _other_route(cast: Cast, script: Script, visit: Visit) -> None:
+    route, who = _route(cast, visit), sentence(subject([visit.layer]).text)
+    if len(route) > 1:
+        caption = f"{who} lives on disk, so it takes two copies: to CPU RAM first, then to the GPU."
+    elif route == ["disk"]:
+        caption = f"{who} does not fit the slot in CPU RAM, so it comes straight from the file."
+    else:
+        caption = f"{who} lives in {TIER_PHRASES[route[0]]}, so one copy brings it to the GPU."
+    script.play(caption, visit.end, _slow_enough(visit, (visit.end - script.now) * 2 // 3), dimmed=Part.TEXT)
+
+
+def _slow_enough(visit: Visit, longest: int) -> float:
+    """Slow enough to follow the quickest large copy, unless that would make `longest` drag."""
+    largest = max(transfer.bytes for transfer in visit.transfers)
+    quickest = min(transfer.dur for transfer in visit.transfers if transfer.bytes == largest)
+    return round_factor(1e9 * min(_SHORTEST_COPY / max(1, quickest), _LONGEST_SLOW_PART / max(1, longest)))
+
+
+def _stretch(script: Script, caption: str, visits: list[Visit], until: int, seconds: float) -> None:
+    """Plays several layers: slowly enough that the slot never flashes, or else as a time-lapse."""
+    starts = [visit.start for visit in visits]
+    tightest = min((b - a for a, b in zip(starts, starts[MOST_FLASHES_PER_SECOND - 1 :], strict=False)), default=None)
+    slowdown = script.slowdown_for(until, seconds)
+    if tightest is not None:
+        slowdown = max(slowdown, round_factor(0.8e9 / max(1, tightest), up=True))
+    if (until - script.now) * slowdown / 1e9 <= _LONGEST_STRETCH:
+        script.play(caption, until, slowdown, dimmed=Part.TEXT)
+    else:
+        caption = caption if len(visits) < 10 else f"{caption} That is {counted(len(visits), 'turn')} in the slot."
+        script.play(caption, until, script.slowdown_for(until, _LAPSE), lapse=True, dimmed=Part.TEXT)

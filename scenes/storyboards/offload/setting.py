@@ -1,0 +1,112 @@
+"""The chapters before the first token: the problem, the skeleton, the checkpoint and the plan."""
+
+from itertools import takewhile
+
+from scenes.storyboards.beats import MOST_FLASHES_PER_SECOND, sentence
+from scenes.storyboards.offload.cast import Cast, subject
+from scenes.storyboards.offload.shots import Part, Script
+from simulator.trace.events import Slot, Transfer
+from simulator.trace.quantities import counted, format_bytes
+
+_SECONDS_PER_PLACEMENT = 1.4
+_LONGEST_PLACEMENT = 3.6
+_PARTS = {"gpu": Part.GPU, "cpu": Part.CPU}
+
+
+def problem(cast: Cast, script: Script) -> None:
+    size, room = cast.summary.model_bytes, cast.tiers["gpu"].capacity
+    script.parts = Part.MODEL_BAR
+    script.hold(f"{cast.model} has {format_bytes(size)} of weights, and needs them on a GPU to run.", motion=1.2)
+    script.parts |= Part.GPU_BAR
+    if room is None:
+        script.hold("This GPU was given no limit. What did it have to hold?")
+    elif room < size:
+        script.hold(f"This GPU has room for only {format_bytes(room)}. How can the model run at all?")
+    else:
+        script.hold(f"This GPU has room for {format_bytes(room)}, so the whole model fits. What happens then?")
+
+
+def skeleton(cast: Cast, script: Script) -> None:
+    script.parts = Part.SKELETON
+    script.hold("A model runs one layer at a time, and each layer needs only its own weights.", motion=1.6)
+    if cast.placements or not cast.tiers["gpu"].units:
+        script.hold("So it starts as a skeleton: every layer, and no weights.")
+    else:
+        script.hold("This one was loaded before the recording began.")
+
+
+def checkpoint(cast: Cast, script: Script) -> None:
+    if not cast.files:
+        return
+    script.parts = Part.STRIP | Part.DISK | Part.LINKS
+    files = "one file" if len(cast.files) == 1 else f"{counted(len(cast.files), 'file')}, called shards"
+    script.hold(f"The weights lie on disk in {files}. A wider block holds more bytes.", motion=1.2)
+    if cast.shared:
+        unit = max(cast.shared, key=cast.size)
+        users = cast.users[unit]
+        names = subject(users)
+        ends = len(users) == 2 and users[0] is cast.layers[0] and users[1] is cast.layers[-1]
+        who = f"The first and last layers, {names}," if ends else sentence(names.text)
+        script.hold(f"{who} share one block.", spotlight=frozenset([unit]))
+
+
+def plan(cast: Cast, script: Script) -> None:
+    script.parts = Part.STRIP | (Part.DISK if "disk" in cast.tiers else Part.NOTHING)
+    for kind in ("gpu", "cpu"):
+        if kind in cast.tiers:
+            script.parts |= _PARTS[kind]
+            _fill_tier(cast, script, kind)
+    on_disk = cast.tiers["disk"].units if "disk" in cast.tiers else []
+    if on_disk:
+        who = subject(cast.layers_of(on_disk))
+        reason = (
+            "With no CPU budget" if "cpu" in cast.tiers and cast.tiers["cpu"].capacity == 0 else "With no room left"
+        )
+        caption = f"{reason}, {who} {who.verb('stays', 'stay')} on disk until needed."
+        script.hold(caption, spotlight=frozenset(on_disk))
+
+
+def _fill_tier(cast: Cast, script: Script, kind: str) -> None:
+    tier = cast.tiers[kind]
+    first_pass = cast.computes[0].t if cast.computes else None
+    placements = [p for p in cast.placements if p.dst == tier.name and (first_pass is None or p.end <= first_pass)]
+    slots = [slot for slot in cast.run.select(Slot) if slot.tier == tier.name]
+    if kind == "cpu":
+        who = subject(cast.layers_of(tier.units))
+        slot = ", and a slot for disk reads" if slots else ""
+        if tier.units:
+            _place(script, f"CPU RAM keeps {who} close at hand{slot}.", placements, slots)
+        elif slots:
+            _place(script, "CPU RAM has room only for a slot that disk reads pass through.", [], slots)
+        return
+
+    if len(tier.units) == len(cast.run.units):
+        _place(script, "Everything fits, so every block is copied to the GPU once, and stays.", placements, [])
+        return
+    shared = list(takewhile(lambda placement: placement.unit in cast.shared, placements))
+    if shared:
+        _place(script, "The shared block is needed most often, so it gets a home on the GPU first.", shared, [])
+    others = [unit for unit in tier.units if unit not in {placement.unit for placement in shared}]
+    if others:
+        who = subject(cast.layers_of(others))
+        where = "there too" if shared else "on the GPU"
+        caption = f"{sentence(who.text)} {who.verb('fits', 'fit')} {where}: copied in once, to stay."
+        _place(script, caption, placements[len(shared) :], [])
+    if slots:
+        rest = "All other layers" if tier.units else "All the layers"
+        caption = f"One {format_bytes(tier.slot_bytes)} slot is kept free. {rest} will take turns in it."
+        script.now = max(script.now, slots[-1].t)
+        script.hold(caption, spotlit_slot=tier.name)
+
+
+def _place(script: Script, caption: str, placements: list[Transfer], slots: list[Slot]) -> None:
+    until = max([script.now, *(placement.end for placement in placements), *(slot.t for slot in slots)])
+    if not placements:
+        script.now = until
+        script.hold(caption)
+        return
+    # Before the first copy, time goes to allocating memory, and there is nothing to see.
+    script.now = max(script.now, placements[0].t - 1)
+    seconds = min(_LONGEST_PLACEMENT, _SECONDS_PER_PLACEMENT * (len(placements) + 0.6))
+    lapse = len(placements) / seconds > MOST_FLASHES_PER_SECOND / 2
+    script.play(caption, until, script.slowdown_for(until, seconds), lapse=lapse)

@@ -1,0 +1,76 @@
+"""What one beat of the offload lesson shows: which parts, and which stretch of the trace."""
+
+import math
+from dataclasses import dataclass, field
+from enum import Flag, auto
+from typing import Any
+
+from scenes.storyboards.beats import Beat
+
+
+class Part(Flag):
+    NOTHING = 0
+    MODEL_BAR = auto()
+    GPU_BAR = auto()
+    SKELETON = auto()
+    STRIP = auto()
+    LINKS = auto()
+    DISK = auto()
+    CPU = auto()
+    GPU = auto()
+    TEXT = auto()
+    TIMELINE = auto()
+    COUNTERS = auto()
+    FIGURES = auto()
+    TIME_SPLIT = auto()
+
+
+@dataclass(frozen=True)
+class Shot:
+    start: int  # trace time
+    end: int
+    parts: Part
+    dimmed: Part = Part.NOTHING
+    spotlight: frozenset[str] = frozenset()  # the units that the caption speaks of
+    spotlit_slot: str | None = None  # the tier whose slot it speaks of
+    slowdown: float | None = None  # video time over trace time
+    lapse: bool = False  # too fast to show each copy without flashing
+    axis: tuple[int, int] = (0, 1)  # the stretch of the trace that the timeline covers
+    lingering: float = 0.25  # seconds over which an evicted copy fades
+
+    def time(self, progress: float) -> int:
+        return self.start + round((self.end - self.start) * progress)
+
+
+@dataclass
+class Script:
+    """Adds beats one after another, so that the trace's clock never jumps by accident."""
+
+    now: int
+    parts: Part = Part.NOTHING
+    axis: tuple[int, int] = (0, 1)
+    _beats: list[Beat[Shot]] = field(default_factory=list)
+
+    def hold(self, caption: str, motion: float = 0.0, **shot: Any) -> None:
+        self._beats.append(Beat(caption, Shot(self.now, self.now, self.parts, axis=self.axis, **shot), motion))
+
+    def play(self, caption: str, until: int, slowdown: float, **shot: Any) -> None:
+        until = max(until, self.now)
+        played = Shot(self.now, until, self.parts, slowdown=slowdown, axis=self.axis, **shot)
+        self._beats.append(Beat(caption, played, (until - self.now) * slowdown / 1e9))
+        self.now = until
+
+    def slowdown_for(self, until: int, seconds: float) -> float:
+        return round_factor(seconds * 1e9 / max(1, until - self.now))
+
+    def cut(self) -> list[Beat[Shot]]:
+        beats, self._beats = self._beats, []
+        return beats
+
+
+def round_factor(factor: float, up: bool = False) -> float:
+    """Two digits, so that the label on screen is the exact factor. Below 1, it is the inverse that is round."""
+    if factor < 1:
+        return 1 / round_factor(1 / factor, not up)
+    step = 10.0 ** (math.floor(math.log10(factor)) - 1)
+    return (math.ceil if up else math.floor)(factor / step) * step

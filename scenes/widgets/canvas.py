@@ -1,0 +1,54 @@
+"""Keeps one Manim object for each shape of the current picture."""
+
+import numpy as np
+from manim import VGroup, VMobject, config
+
+from scenes.widgets import theme
+from scenes.widgets.outlines import path_of
+from scenes.widgets.shapes import Box, Hatch, Key, Label, Picture, Shape
+
+_MANIM_STROKES_PER_UNIT = 100
+
+
+class Drawn(VMobject):
+    """One shape on screen. It is never changed: a changed shape gets a new one."""
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.shape = shape
+        if isinstance(shape, Box):
+            fill, stroke, stroke_width = shape.fill, shape.stroke, shape.stroke_width
+        elif isinstance(shape, Label):
+            fill, stroke, stroke_width = shape.color, None, 0.0
+        else:
+            fill, stroke, stroke_width = None, shape.color, 2.0 if isinstance(shape, Hatch) else shape.stroke_width
+        path = path_of(shape)
+        # The 16:9 picture is centred in whatever frame Manim was given.
+        unit = min(
+            config.frame_width / theme.WIDTH,
+            config.frame_width * config.pixel_height / config.pixel_width / theme.HEIGHT,
+        )
+        self.points = np.zeros((len(path), 3))
+        self.points[:, :2] = (path - np.array([theme.WIDTH / 2, theme.HEIGHT / 2])) * np.array([unit, -unit])
+        self.fill_rgbas = np.array([[*(fill or theme.BACKGROUND), shape.opacity if fill else 0]])
+        self.stroke_rgbas = np.array([[*(stroke or theme.BACKGROUND), shape.opacity if stroke else 0]])
+        self.stroke_width = stroke_width * unit * _MANIM_STROKES_PER_UNIT if stroke else 0
+        self.background_stroke_width = 0
+
+    def init_colors(self, propagate_colors: bool = True) -> "Drawn":
+        """Skipped: parsing Manim's default colours would cost more than all the rest of `__init__`."""
+        return self
+
+
+class Canvas(VGroup):
+    def __init__(self) -> None:
+        super().__init__()
+        self.drawn: dict[Key, Drawn] = {}
+
+    def show(self, picture: Picture) -> None:
+        before = self.drawn
+        self.drawn = {
+            key: before[key] if key in before and before[key].shape == shape else Drawn(shape)
+            for key, shape in sorted(picture.items(), key=lambda item: item[1].z)
+        }
+        self.submobjects = list(self.drawn.values())

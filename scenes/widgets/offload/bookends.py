@@ -1,0 +1,109 @@
+"""The pictures that open and close the lesson: the model beside the GPU, and the verdict."""
+
+from dataclasses import replace
+
+from scenes.storyboards.offload.cast import Cast
+from scenes.widgets import theme
+from scenes.widgets.key import figure, row_title
+from scenes.widgets.offload.blocks import block, grouped, seat
+from scenes.widgets.offload.charts import route_name
+from scenes.widgets.shapes import Box, Hatch, Label, Line, Picture, ease, faded, staggered
+from scenes.widgets.theme import LEFT, MARGIN, RIGHT, WIDTH, Type
+from scenes.widgets.typesetting import width_of
+from simulator.trace.quantities import format_bytes, format_share, format_time
+
+_MODEL_TOP, _GPU_TOP, _BAR_HEIGHT = 290, 540, 150
+_SPLIT_TOP, _SPLIT_HEIGHT, _SPLIT_PITCH = 548, 50, 66
+
+
+def _opening_scale(cast: Cast) -> float:
+    return (RIGHT - LEFT) / max(cast.summary.model_bytes, cast.tiers["gpu"].capacity or 0)
+
+
+def model_bar(cast: Cast, progress: float) -> Picture:
+    picture = row_title("weights", "Model", format_bytes(cast.summary.model_bytes), _MODEL_TOP + _BAR_HEIGHT / 2)
+    sizes = ((unit, cast.size(unit)) for unit in cast.run.units)
+    groups = grouped(cast, seat(sizes, LEFT, _MODEL_TOP, _BAR_HEIGHT, _opening_scale(cast)))
+    for index, group in enumerate(groups):
+        # The blocks are named later, once layers have been introduced.
+        unnamed: Picture = {
+            k: v for k, v in block(cast, ("weights",), group, theme.RESIDENT).items() if isinstance(v, Box)
+        }
+        picture |= faded(unnamed, staggered(progress, index, len(groups)))
+    return picture
+
+
+def gpu_bar(cast: Cast) -> Picture:
+    size, capacity, scale = cast.summary.model_bytes, cast.tiers["gpu"].capacity, _opening_scale(cast)
+    width = (size if capacity is None else capacity) * scale
+    picture = row_title(
+        "room", "GPU", "no limit" if capacity is None else format_bytes(capacity), _GPU_TOP + _BAR_HEIGHT / 2
+    )
+    picture["room",] = Box(LEFT, _GPU_TOP, width, _BAR_HEIGHT, theme.PANEL, theme.MUTED, 3, radius=10)
+    if capacity is not None and capacity < size:
+        x, y = LEFT + width, _MODEL_TOP + _BAR_HEIGHT + 26
+        text = f"{format_bytes(size - capacity)} too much"
+        half = width_of(text, Type.TITLE, bold=True) / 2
+        picture |= {
+            ("limit",): Line(((x, _GPU_TOP), (x, _MODEL_TOP - 36)), theme.TEXT, 3, dash_offset=0, z=4),
+            ("excess", "shade"): Box(
+                x, _MODEL_TOP, RIGHT - x, _BAR_HEIGHT, theme.BACKGROUND, radius=0, opacity=0.5, z=3
+            ),
+            ("excess",): Line(
+                ((min(x + 12, RIGHT), y - 12), (min(x + 12, RIGHT), y), (RIGHT, y), (RIGHT, y - 12)), theme.TEXT, 3
+            ),
+            ("excess", "label"): Label(
+                text, min((x + RIGHT) / 2, RIGHT - half), y + 40, Type.TITLE, align=0.5, bold=True
+            ),
+        }
+    return picture
+
+
+def figures(cast: Cast, progress: float) -> Picture:
+    summary, noun = cast.summary, cast.summary.step_noun
+    rows = (
+        (
+            "peak",
+            cast.tiers["gpu"].peak_bytes,
+            f"at most on the GPU, of {format_bytes(summary.model_bytes)}",
+            theme.RESIDENT,
+        ),
+        ("per step", summary.per_step(summary.totals.copied), f"copied to the GPU per {noun}", theme.TRANSIT),
+        ("back", summary.per_step(summary.totals.copied_back), "copied back from the GPU", theme.TEXT),
+    )
+    picture: Picture = {}
+    for index, (name, size, meaning, color) in enumerate(rows):
+        drawn = figure(name, format_bytes(size), meaning, WIDTH / 2 + (index - 1) * 570, 262, color, large=True)
+        picture |= faded(drawn, staggered(progress, index, len(rows)))
+    return picture
+
+
+def time_split(cast: Cast, progress: float) -> Picture:
+    """An average pass, as bars on one scale."""
+    summary, totals = cast.summary, cast.summary.totals
+    routes = totals.routes.most_common(3)
+    heading = (
+        f"Where the time went: {format_time(summary.per_step(totals.stepping))} per {summary.step_noun}, on average"
+    )
+    picture: Picture = {("split",): Label(heading, MARGIN, _SPLIT_TOP - 56, Type.HEADING + 4, bold=True)}
+    scale = (RIGHT - LEFT - 330) / max(1, totals.computing, totals.waiting, *(time for _, time in routes))
+    rows = [("Computing", totals.computing, theme.COMPUTING), ("Waiting", totals.waiting, theme.WAITING)]
+    rows += [(route_name(cast, route), time, theme.TRANSIT) for route, time in routes]
+    left, y, offset = LEFT + 30, float(_SPLIT_TOP), 0.0
+    for name, time, color in rows:
+        is_route = color == theme.TRANSIT
+        box = Box(left + offset, y, time * scale * ease(progress), _SPLIT_HEIGHT - 14 * is_route, color, radius=4)
+        if color == theme.WAITING:
+            box = replace(box, fill=theme.mix(theme.PANEL, color, 0.2), stroke=color if time else None)
+            picture["split", name, "hatch"] = Hatch(box.x, y + 1, box.width, box.height - 2, color)
+        value = format_time(summary.per_step(time))
+        if not is_route:
+            value += f"  ·  {format_share(time / max(1, totals.stepping))}"
+        size, tone = (Type.LABEL, theme.MUTED) if is_route else (Type.HEADING, theme.TEXT)
+        picture["split", name] = box
+        picture["split", name, "name"] = Label(name, MARGIN + 24 * is_route, box.centre[1], size, tone)
+        picture["split", name, "value"] = Label(value, box.right + 18, box.centre[1], size, tone, bold=not is_route)
+        y += _SPLIT_PITCH - 18 * is_route
+        # Copies that do not overlap are the parts of the wait, so they stand end to end beneath it.
+        offset += box.width if is_route and sum(totals.routes.values()) <= totals.waiting else 0
+    return picture

@@ -1,0 +1,66 @@
+"""The timelines of an offload run: one pass span by span, or many passes summed."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+
+from scenes.storyboards.offload.cast import Cast
+from scenes.widgets import theme
+from scenes.widgets.timeline import Bar, Timeline
+from simulator.trace.events import Wait
+from simulator.trace.replay import Replay, Route
+
+COMPUTE_LANE = "Compute"
+_TOP, _BOTTOM = 694, 826
+_MOST_BARS = 500
+_MOST_SUMS = 40
+_SHORT_NAMES = {"gpu": "GPU", "cpu": "CPU", "disk": "Disk"}
+
+
+def route_name(cast: Cast, route: Route) -> str:
+    return " → ".join(_SHORT_NAMES[cast.kind(tier)] for tier in route)
+
+
+def offload_timeline(cast: Cast, start: int, end: int) -> tuple[Timeline, str | None]:
+    """The timeline, and a note to show with it if its bars are sums."""
+    routes = dict.fromkeys(route_name(cast, (t.src, t.dst)) for t in cast.streams)
+    lanes = [*sorted(routes, key=lambda name: (not name.startswith("Disk"), name)), COMPUTE_LANE]
+    steps = [step for step in cast.steps if start <= step.t < end]
+    note = None
+    if len(steps) > 1:
+        each = -(-len(steps) // _MOST_SUMS)
+        bars = list(_sums(cast, [*(step.t for step in steps[::each]), end]))
+        noun = cast.summary.step_noun
+        note = f"summed per {noun}" if each == 1 else f"summed per {each} {noun}{'es' if noun == 'pass' else 's'}"
+    elif len(bars := list(_spans(cast, start, end))) > _MOST_BARS:
+        bars = list(_sums(cast, [start + (end - start) * i // _MOST_SUMS for i in range(_MOST_SUMS + 1)]))
+        note = "summed over many layers"
+    return Timeline(lanes, bars, start, end, _TOP, _BOTTOM), note
+
+
+def _spans(cast: Cast, start: int, end: int) -> Iterator[Bar]:
+    labels = {layer.name: layer.label for layer in cast.layers}
+    enclosing = {module.parent for module in cast.run.modules.values()}
+    for compute in cast.computes:
+        if start <= compute.t < end:
+            label = "" if compute.module in enclosing else labels[compute.module]
+            yield Bar(COMPUTE_LANE, compute.t, compute.end, theme.COMPUTING, label)
+    for wait in cast.run.select(Wait):
+        if start <= wait.t < end:
+            yield Bar(COMPUTE_LANE, wait.t, wait.end, theme.WAITING, hatched=True)
+    for copy in cast.streams:
+        if start <= copy.t < end:
+            label = next(iter(cast.labels(copy.unit)[-1:]), "")
+            yield Bar(route_name(cast, (copy.src, copy.dst)), copy.t, copy.end, theme.TRANSIT, label)
+
+
+def _sums(cast: Cast, edges: list[int]) -> Iterator[Bar]:
+    """Between each two edges: all the waiting as one bar, with the copies above it, then all the computing."""
+    replay = Replay(cast.run)
+    for start, end in pairwise(edges):
+        totals, t = replay.between(start, end), start
+        for route, time in sorted(totals.routes.items(), key=lambda item: cast.kind(item[0][0]) != "disk"):
+            yield Bar(route_name(cast, route), t, t + time, theme.TRANSIT)
+            t += time
+        if totals.waiting:
+            yield Bar(COMPUTE_LANE, start, start + totals.waiting, theme.WAITING, hatched=True)
+        yield Bar(COMPUTE_LANE, start + totals.waiting, start + totals.waiting + totals.computing, theme.COMPUTING)

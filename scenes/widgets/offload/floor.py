@@ -1,0 +1,90 @@
+"""Where the tiers, and every unit in them, stand. One scale serves all tiers."""
+
+from dataclasses import dataclass, replace
+
+from scenes.storyboards.offload.cast import Cast
+from scenes.widgets.offload.blocks import Seat, grouped, seat
+from scenes.widgets.shapes import Box
+from scenes.widgets.theme import LEFT, RIGHT
+from simulator.trace.replay import Replay, State
+from simulator.trace.summary import TierSummary, last_moment
+
+BLOCK_HEIGHT = 60
+PADDING = 6
+ROW_TOPS = {"gpu": 268, "cpu": 418, "disk": 568}
+PANEL_LEFT = 1290  # the counters and the text stand to the right of the two memory rows
+_MEMORY_ROOM = 850
+_FILE_GAPS = 130
+
+
+@dataclass(frozen=True)
+class Shelf:
+    """One frame of a row: a tier's budget, or one file on disk."""
+
+    name: str
+    room: Box
+    groups: list[list[Seat]]
+    cut_short: bool = False  # the budget is far larger than the model, and is not drawn to its end
+
+
+class Floor:
+    def __init__(self, cast: Cast) -> None:
+        self._cast = cast
+        final = Replay(cast.run).at(last_moment(cast.run))
+        staying = {
+            kind: [unit for unit, holding in final.held[tier.name].items() if not holding.passing]
+            for kind, tier in cast.tiers.items()
+        }
+        files = {file.name: file.units for file in cast.files}
+        if not files and "disk" in cast.tiers:
+            files = {"": {unit: cast.size(unit) for unit in staying["disk"]}}
+        self._file_gap = min(22.0, _FILE_GAPS / max(1, len(files) - 1))
+        on_disk = sum(sum(units.values()) for units in files.values())
+        memory = [tier for kind, tier in cast.tiers.items() if kind != "disk"]
+        self.scale = min(
+            (RIGHT - LEFT - self._file_gap * (len(files) - 1)) / max(1, on_disk),
+            _MEMORY_ROOM / max(1, *map(self._drawn_bytes, memory)),
+        )
+        self.file_padding = min(PADDING, self._file_gap / 3)
+        self.shelves = {tier.kind: [self._memory_shelf(tier, staying[tier.kind])] for tier in memory}
+        if "disk" in cast.tiers:
+            self.shelves["disk"] = self._file_shelves(files)
+        # A unit that straddles two files is copied from its larger part.
+        self._seats = {
+            kind: {
+                s.unit: s for s in sorted((s for f in shelves for g in f.groups for s in g), key=lambda s: s.box.width)
+            }
+            for kind, shelves in self.shelves.items()
+        }
+
+    def slot(self, kind: str, size: int) -> Box:
+        x = max((seat.box.right for seat in self._seats[kind].values()), default=LEFT)
+        return Box(x, ROW_TOPS[kind], size * self.scale, BLOCK_HEIGHT)
+
+    def passing(self, state: State, kind: str) -> list[Seat]:
+        """Units that are only passing through, side by side in the slot."""
+        held = state.held[self._cast.tiers[kind].name]
+        sizes = [(unit, holding.bytes) for unit, holding in held.items() if unit not in self._seats[kind]]
+        return seat(sizes, self.slot(kind, 0).x, ROW_TOPS[kind], BLOCK_HEIGHT, self.scale)
+
+    def box(self, state: State, kind: str, unit: str) -> Box:
+        found = self._seats[kind].get(unit) or next((s for s in self.passing(state, kind) if s.unit == unit), None)
+        return found.box if found else self.slot(kind, self._cast.size(unit))
+
+    def _drawn_bytes(self, tier: TierSummary) -> int:
+        most = round(self._cast.summary.model_bytes * 1.15)
+        return max(tier.peak_bytes, min(most, most if tier.capacity is None else tier.capacity))
+
+    def _memory_shelf(self, tier: TierSummary, units: list[str]) -> Shelf:
+        top, drawn = ROW_TOPS[tier.kind], self._drawn_bytes(tier)
+        seats = seat(((unit, self._cast.size(unit)) for unit in units), LEFT, top, BLOCK_HEIGHT, self.scale)
+        room = Box(LEFT, top, drawn * self.scale, BLOCK_HEIGHT)
+        return Shelf(tier.name, room, grouped(self._cast, seats), tier.capacity is None or tier.capacity > drawn)
+
+    def _file_shelves(self, files: dict[str, dict[str, int]]) -> list[Shelf]:
+        shelves, room = [], Box(LEFT - self._file_gap, ROW_TOPS["disk"], 0, BLOCK_HEIGHT)
+        for name, units in files.items():
+            room = replace(room, x=room.right + self._file_gap, width=sum(units.values()) * self.scale)
+            seats = seat(units.items(), room.x, room.y, BLOCK_HEIGHT, self.scale)
+            shelves.append(Shelf(name, room, grouped(self._cast, seats)))
+        return shelves

@@ -1,0 +1,54 @@
+"""The counters and the growing text, beside the tiers."""
+
+from scenes.storyboards.offload.cast import Cast
+from scenes.widgets import theme
+from scenes.widgets.key import figure
+from scenes.widgets.offload.floor import PANEL_LEFT
+from scenes.widgets.shapes import Box, Label, Picture
+from scenes.widgets.theme import RIGHT, Type
+from scenes.widgets.typesetting import width_of, wrap
+from simulator.trace.quantities import format_bytes, format_share, printable
+from simulator.trace.replay import State, Totals
+
+_TEXT_BOX = Box(PANEL_LEFT, 366, RIGHT - PANEL_LEFT, 120, theme.PANEL, radius=10, z=-1)
+_LINES, _LEADING, _INSET = 3, 35, 20
+_TAIL = 240  # characters: more than the lines can hold
+
+
+def counters(totals: Totals) -> Picture:
+    return {
+        **figure("copied", format_bytes(totals.copied), "copied to the GPU", PANEL_LEFT, 278),
+        **figure(
+            "waiting",
+            format_share(totals.waiting_share),
+            "of the time spent waiting",
+            PANEL_LEFT + 274,
+            278,
+            theme.WAITING,
+        ),
+    }
+
+
+def text_so_far(cast: Cast, state: State) -> Picture:
+    """The prompt in grey and what was generated in white; only the last lines of a long text."""
+    picture: Picture = {("text",): _TEXT_BOX}
+    x, y = _TEXT_BOX.x + _INSET, _TEXT_BOX.centre[1] - _LEADING
+    if not cast.summary.tokens:
+        done = f"{state.steps_done} of {len(cast.steps)} passes done"
+        return picture | {("text", "passes"): Label(done, x, y + _LEADING, Type.LABEL)}
+    prompt = printable(state.prompt[-_TAIL:])
+    text = prompt + printable("".join(state.tokens))
+    # Dropping whole blocks of old text, not single characters, keeps the line breaks from jittering.
+    start = max(0, len(text) - _TAIL) // _TAIL * _TAIL
+    lines = wrap(text[start:], _TEXT_BOX.width - 2 * _INSET, Type.LABEL, bold=True)
+    start += sum(map(len, lines[:-_LINES]))
+    for index, line in enumerate(lines[-_LINES:]):
+        split = max(0, len(prompt) - start)
+        given, made = line[:split], line[split:]
+        if given.strip():
+            picture["text", index, "prompt"] = Label(given, x, y + index * _LEADING, Type.LABEL, theme.MUTED)
+        if made.strip():
+            after = x + width_of(given, Type.LABEL)
+            picture["text", index, "made"] = Label(made, after, y + index * _LEADING, Type.LABEL, bold=True)
+        start += len(line)
+    return picture

@@ -1,0 +1,159 @@
+"""The model as a row of layers, with the input travelling along it."""
+
+from bisect import bisect_right
+from dataclasses import dataclass, replace
+from itertools import groupby
+
+from scenes.storyboards.offload.cast import Cast, Layer
+from scenes.widgets import theme
+from scenes.widgets.key import row_title
+from scenes.widgets.shapes import Box, Label, Line, Picture, dimmed, faded, staggered
+from scenes.widgets.theme import LEFT, RIGHT, Type
+from scenes.widgets.typesetting import first_fitting, width_of
+from simulator.trace.replay import State
+
+TOP, HEIGHT = 140, 56
+_CENTRE_STAGE_TOP, _CENTRE_STAGE_HEIGHT = 400, 170
+_RAIL_Y = TOP + HEIGHT + 18
+_NAME_PADDING, _NUMBER_PADDING = 26, 12
+_WIDEST_NUMBERED = 150
+
+
+@dataclass(frozen=True)
+class Cell:
+    layers: list[Layer]
+    box: Box
+
+    @property
+    def label(self) -> str:
+        first, last = self.layers[0], self.layers[-1]
+        return first.label if first is last else f"{first.label}–{last.label}"
+
+
+class Strip:
+    def __init__(self, cast: Cast) -> None:
+        self._cast = cast
+        self._starts = [compute.t for compute in cast.computes]
+        per_cell = 1
+        while (cells := _cells(cast, per_cell)) is None:
+            per_cell += max(1, per_cell // 8)
+        self.cells = cells
+        self._stretches = {
+            layer.name: (cell.box.x + cell.box.width * index / len(cell.layers), cell.box.width / len(cell.layers))
+            for cell in cells
+            for index, layer in enumerate(cell.layers)
+        }
+
+    def draw(self, state: State, spotlight: frozenset[str], racing: bool) -> Picture:
+        picture = row_title("model", "Model", "layers, in order", TOP + HEIGHT / 2)
+        for index, cell in enumerate(self.cells):
+            drawn = self._cell(index, cell, cell.box, state, racing)
+            spoken_of = not spotlight or any(spotlight.intersection(layer.units) for layer in cell.layers)
+            picture |= drawn if spoken_of else dimmed(drawn)
+        return picture
+
+    def draw_alone(self, state: State, progress: float) -> Picture:
+        """In the middle of the frame, its layers appearing one by one."""
+        top, bottom = _CENTRE_STAGE_TOP, _CENTRE_STAGE_TOP + _CENTRE_STAGE_HEIGHT
+        picture = row_title("model", "Model", "layers, in order", (top + bottom) / 2)
+        for index, cell in enumerate(self.cells):
+            box = replace(cell.box, y=top, height=_CENTRE_STAGE_HEIGHT)
+            picture |= faded(
+                self._cell(index, cell, box, state, racing=True), staggered(progress, index, len(self.cells))
+            )
+        start, end, y = self.cells[0].box.x, self.cells[-1].box.right, bottom + 50
+        words = ("text goes in", "the next token comes out") if self._cast.summary.tokens else ("input", "output")
+        left, right = (width_of(text, Type.LABEL) + 24 for text in words)
+        way: Picture = {
+            ("way", "in"): Label(words[0], start, y, Type.LABEL, theme.MUTED),
+            ("way",): Line(((start + left, y), (max(start + left + 40, end - right), y)), theme.FAINT, arrow=True),
+            ("way", "out"): Label(words[1], max(end, start + left + right + 40), y, Type.LABEL, theme.MUTED, align=1),
+        }
+        return picture | faded(way, staggered(progress, 1, 2))
+
+    def input_marker(self, state: State) -> Picture:
+        """A dot under the layer that the input has reached. It moves only while a layer computes."""
+        start, end, computes = self.cells[0].box.x, self.cells[-1].box.right, self._cast.computes
+        upcoming = bisect_right(self._starts, state.t)
+        if state.computes:
+            compute = state.computes[-1]
+            x, width = self._stretches[compute.module]
+            x += width * (state.t - compute.t) / compute.dur
+        elif state.steps and upcoming < len(computes) and computes[upcoming].t < state.steps[0].end:
+            x = self._stretches[computes[upcoming].module][0]
+        else:
+            x = end
+        return {
+            ("rail",): Line(((start, _RAIL_Y), (end, _RAIL_Y)), theme.OUTLINE, 2, z=-1),
+            ("input",): Box(x - 10, _RAIL_Y - 10, 20, 20, theme.TEXT, theme.BACKGROUND, 3, radius=10, z=3),
+        }
+
+    def _cell(self, index: int, cell: Cell, box: Box, state: State, racing: bool) -> Picture:
+        gpu = self._cast.tiers["gpu"].name
+        held = state.held[gpu]
+        running = [] if racing else [layer for layer in cell.layers for c in state.computes if c.module == layer.name]
+        stalled = [] if racing else [layer for layer in cell.layers if self._is_stalled(layer, state)]
+        shown = running or stalled or cell.layers
+        filled = all(
+            state.usable(unit, gpu) and not (racing and held[unit].passing) for layer in shown for unit in layer.units
+        )
+        if running:
+            box, color = replace(box, fill=theme.COMPUTING, stroke=theme.TEXT, stroke_width=2.5), theme.INK
+        elif stalled:
+            box, color = (
+                replace(box, fill=theme.mix(theme.PANEL, theme.WAITING, 0.2), stroke=theme.WAITING, stroke_width=3.5),
+                theme.TEXT,
+            )
+        elif filled:
+            box, color = (
+                replace(box, fill=theme.mix(theme.PANEL, theme.RESIDENT, 0.28), stroke=theme.RESIDENT),
+                theme.TEXT,
+            )
+        else:
+            box, color = replace(box, stroke=theme.FAINT, dashed=True), theme.MUTED
+        text = cell.label if shown is cell.layers else shown[0].label
+        picture: Picture = {("cell", tuple(layer.name for layer in cell.layers)): box}
+        for size in (Type.LABEL, Type.SMALL):
+            if first_fitting([cell.label], box.width - (22 if size == Type.LABEL else 4), size):
+                picture["cell", index, "label"] = Label(text, *box.centre, size, color, 0.5, bold=bool(running))
+                break
+        return picture
+
+    def _is_stalled(self, layer: Layer, state: State) -> bool:
+        """A wait names a unit; of the layers that share it, the stalled one is the next to run."""
+        if not state.waits or not any(wait.unit in layer.units for wait in state.waits):
+            return False
+        upcoming = bisect_right(self._starts, state.t)
+        return upcoming == len(self._starts) or self._cast.computes[upcoming].module == layer.name
+
+
+def _cells(cast: Cast, per_cell: int) -> list[Cell] | None:
+    """The strip with up to `per_cell` like layers in a cell, or None if the labels would not fit."""
+    groups: list[list[Layer]] = []
+    likeness = groupby(
+        enumerate(cast.layers),
+        key=lambda item: item[0] if item[1].number is None else (item[0] - item[1].number, _on_gpu(cast, item[1])),
+    )
+    for _, alike in likeness:
+        run = [layer for _, layer in alike]
+        count = -(-len(run) // per_cell)
+        groups += [run[len(run) * i // count : len(run) * (i + 1) // count] for i in range(count)]
+    labels = [Cell(group, Box(0, 0, 0, 0)).label for group in groups]
+    gap = min(10.0, 170 / len(groups))
+    named = {
+        i: width_of(labels[i], Type.SMALL) + _NAME_PADDING for i, group in enumerate(groups) if group[0].number is None
+    }
+    numbered = [width_of(label, Type.SMALL) + _NUMBER_PADDING for i, label in enumerate(labels) if i not in named]
+    spare = RIGHT - LEFT - gap * (len(groups) - 1) - sum(named.values())
+    each = min(_WIDEST_NUMBERED, spare / max(1, len(numbered)))
+    if each < max(numbered, default=0) and per_cell < len(cast.layers):
+        return None
+    cells, x = [], float(LEFT)
+    for index, group in enumerate(groups):
+        cells.append(Cell(group, Box(x, TOP, named.get(index, each), HEIGHT)))
+        x = cells[-1].box.right + gap
+    return cells
+
+
+def _on_gpu(cast: Cast, layer: Layer) -> bool:
+    return all(cast.homes.get(unit) == "gpu" for unit in layer.units)

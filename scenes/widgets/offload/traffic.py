@@ -1,0 +1,92 @@
+"""Bytes on the move: copies in flight, evicted copies fading where they stood, and the flow of a time-lapse."""
+
+from dataclasses import replace
+
+from scenes.storyboards.offload.cast import Cast
+from scenes.widgets import theme
+from scenes.widgets.offload.blocks import Seat, block, ring
+from scenes.widgets.offload.floor import BLOCK_HEIGHT, PADDING, ROW_TOPS, Floor
+from scenes.widgets.shapes import Box, Line, Picture, Point, along, corridor, ease, faded
+from simulator.trace.events import Evict, Transfer
+from simulator.trace.replay import State
+
+_CORRIDOR = (ROW_TOPS["cpu"] - ROW_TOPS["gpu"]) / 2
+_FLOW_SPEED = 36  # pixels a second: under three dashes pass any point
+
+
+def copy_in_flight(cast: Cast, floor: Floor, state: State, transfer: Transfer) -> Picture:
+    """A second block leaves the source, which stays. It arrives when the trace says the copy is usable."""
+    unit, progress = transfer.unit, ease((state.t - transfer.t) / transfer.dur)
+    source, target = (floor.box(state, cast.kind(tier), unit) for tier in (transfer.src, transfer.dst))
+    x, y = along(_route(source, target, 0), progress)
+    width = source.width + (target.width - source.width) * progress
+    flying = Seat(unit, Box(x - width / 2, y - BLOCK_HEIGHT / 2, width, BLOCK_HEIGHT))
+    return {
+        ("source", unit, transfer.src): replace(ring(source, theme.TRANSIT), z=2),
+        ("target", unit, transfer.dst): ring(target, theme.TRANSIT, 2),
+        ("route", unit, transfer.dst): Line(
+            _route(source, target, BLOCK_HEIGHT / 2), theme.TRANSIT, 2.5, arrow=True, z=2
+        ),
+        **block(cast, ("flying", transfer.dst), [flying], theme.TRANSIT, z=10),
+    }
+
+
+def copy_growing(cast: Cast, floor: Floor, state: State, transfer: Transfer) -> Picture:
+    """For placements too quick to follow in flight: the copy fills in where it will stay."""
+    target = floor.box(state, cast.kind(transfer.dst), transfer.unit)
+    width = target.width * (state.t - transfer.t) / transfer.dur
+    return {("growing", transfer.unit): replace(target, width=width, fill=theme.TRANSIT, radius=2, z=2)}
+
+
+def ghost(cast: Cast, floor: Floor, before: State, eviction: Evict, age: float) -> Picture:
+    """`age` runs from 0, the moment of the eviction, to 1, when nothing is left."""
+    kind = cast.kind(eviction.tier)
+    seat = Seat(eviction.unit, floor.box(before, kind, eviction.unit))
+    return faded(block(cast, ("ghost", kind), [seat], theme.RESIDENT, z=1), 1 - ease(age))
+
+
+def flow(cast: Cast, floor: Floor, state: State, transfers: list[Transfer], elapsed: float) -> Picture:
+    """All the copies of a time-lapse as steady streams, one for each place that they come from."""
+    streams: dict[tuple[str, str, bool], tuple[list[Box], list[Box]]] = {}
+    for src, dst, unit in dict.fromkeys((cast.kind(t.src), cast.kind(t.dst), t.unit) for t in transfers):
+        if cast.is_major(unit):
+            at_home = src == "disk" or cast.homes.get(unit) == src
+            sources, targets = streams.setdefault((src, dst, at_home), ([], []))
+            sources.append(floor.box(state, src, unit))
+            targets.append(floor.box(state, dst, unit))
+    picture: Picture = {}
+    for (src, dst, at_home), (sources, targets) in streams.items():
+        target = _around(targets)
+        source = _around(sources)
+        if at_home:
+            for index, stretch in enumerate(_stretches(sources)):
+                picture["flow", src, dst, "source", index] = replace(ring(stretch, theme.TRANSIT), z=2)
+            source = max(_stretches(sources), key=lambda box: box.width)
+        route = _route(source, target, BLOCK_HEIGHT / 2 + PADDING)
+        picture["flow", src, dst, at_home] = Line(route, theme.TRANSIT, 3.5, elapsed * _FLOW_SPEED, arrow=True, z=2)
+        if transfers[0].reason != "place":
+            picture["flow", dst] = replace(target, fill=theme.TRANSIT, stroke=theme.PANEL, stroke_width=3, z=2)
+    return picture
+
+
+def _around(boxes: list[Box]) -> Box:
+    left = min(box.x for box in boxes)
+    return replace(boxes[0], x=left, width=max(box.right for box in boxes) - left)
+
+
+def _stretches(boxes: list[Box]) -> list[Box]:
+    """The boxes, with neighbours joined."""
+    joined: list[Box] = []
+    for box in sorted(boxes, key=lambda box: box.x):
+        if joined and box.x - joined[-1].right < 24:
+            joined[-1] = _around([joined[-1], box])
+        else:
+            joined.append(box)
+    return joined
+
+
+def _route(source: Box, target: Box, clearance: float) -> tuple[Point, ...]:
+    """Out of the source's row, along the gap beside it, and into the target; `clearance` short of both centres."""
+    (x0, y0), (x1, y1) = source.centre, target.centre
+    direction = 1 if y1 > y0 else -1
+    return corridor((x0, y0 + direction * clearance), y0 + direction * _CORRIDOR, (x1, y1 - direction * clearance))

@@ -1,0 +1,189 @@
+"""The few shapes that pictures are made of, as plain values, and what can be done to a whole picture."""
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any
+
+from scenes.widgets import theme
+from scenes.widgets.theme import Color, mix
+
+Point = tuple[float, float]
+_DIMMED = 0.3
+
+
+@dataclass(frozen=True, slots=True)
+class Box:
+    x: float
+    y: float
+    width: float
+    height: float
+    fill: Color | None = None
+    stroke: Color | None = None
+    stroke_width: float = 2
+    radius: float = 6
+    dashed: bool = False
+    opacity: float = 1
+    z: int = 0
+
+    @property
+    def centre(self) -> Point:
+        return self.x + self.width / 2, self.y + self.height / 2
+
+    @property
+    def right(self) -> float:
+        return self.x + self.width
+
+    @property
+    def bottom(self) -> float:
+        return self.y + self.height
+
+
+@dataclass(frozen=True, slots=True)
+class Hatch:
+    """Diagonal lines that fill a rectangle."""
+
+    x: float
+    y: float
+    width: float
+    height: float
+    color: Color
+    opacity: float = 1
+    z: int = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Line:
+    points: tuple[Point, ...]
+    color: Color
+    stroke_width: float = 2
+    dash_offset: float | None = None  # None for a solid line
+    arrow: bool = False
+    opacity: float = 1
+    z: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Label:
+    """One line of text. `y` is the middle of its capitals; `align` is 0 for left, 0.5 for centred, 1 for right."""
+
+    text: str
+    x: float
+    y: float
+    size: float = theme.Type.SMALL
+    color: Color = theme.TEXT
+    align: float = 0
+    bold: bool = False
+    mono: bool = False
+    opacity: float = 1
+    z: int = 5
+
+
+Shape = Box | Hatch | Line | Label
+Key = tuple[Hashable, ...]
+# A key names what a shape stands for, so that the shape can be followed from frame to frame.
+Picture = dict[Key, Shape]
+
+
+def ease(progress: float) -> float:
+    progress = min(1.0, max(0.0, progress))
+    return progress * progress * (3 - 2 * progress)
+
+
+def staggered(progress: float, index: int, count: int) -> float:
+    """How far the `index`th of `count` things has come, when they arrive one after another."""
+    return ease((progress - 0.7 * index / max(1, count - 1)) / 0.3 + 1e-9)
+
+
+def faded(picture: Picture, opacity: float) -> Picture:
+    if opacity >= 1:
+        return picture
+    return {key: replace(shape, opacity=shape.opacity * opacity) for key, shape in picture.items() if opacity > 0}
+
+
+def dimmed(picture: Picture) -> Picture:
+    """Pushed into the background. Text turns grey and does not fade, so that it keeps its contrast."""
+    return {
+        key: replace(shape, color=theme.MUTED)
+        if isinstance(shape, Label)
+        else replace(shape, opacity=shape.opacity * _DIMMED)
+        for key, shape in picture.items()
+    }
+
+
+def blend(old: Picture, new: Picture, progress: float) -> Picture:
+    """`old` turning into `new`. What leaves is gone before what arrives appears, so texts never pile up."""
+    if progress >= 1:
+        return new
+    kept = {key for key, shape in new.items() if key in old and _alike(old[key], shape)}
+    if progress < 0.5:
+        passing = faded({key: shape for key, shape in old.items() if key not in kept}, 1 - ease(progress * 2))
+    else:
+        passing = faded({key: shape for key, shape in new.items() if key not in kept}, ease(progress * 2 - 1))
+    passing |= {key: _between(old[key], new[key], ease(progress)) for key in kept}
+    return {key: passing[key] for key in (*new, *old) if key in passing}
+
+
+def _alike(a: Shape, b: Shape) -> bool:
+    if isinstance(a, Label) and isinstance(b, Label):
+        return (a.text, a.bold, a.mono) == (b.text, b.bold, b.mono)
+    if isinstance(a, Line) and isinstance(b, Line):
+        return len(a.points) == len(b.points)
+    return type(a) is type(b)
+
+
+def _between(a: Shape, b: Shape, share: float) -> Shape:
+    if a == b:
+        return b
+    changes: dict[str, Any] = {}
+    for name in ("x", "y", "width", "height", "size", "radius", "stroke_width", "opacity"):
+        if hasattr(b, name):
+            changes[name] = getattr(a, name) + (getattr(b, name) - getattr(a, name)) * share
+    for name in ("fill", "stroke", "color"):
+        before, after = getattr(a, name, None), getattr(b, name, None)
+        if before or after:
+            changes[name] = mix(before or theme.BACKGROUND, after or theme.BACKGROUND, share)
+    if isinstance(a, Line) and isinstance(b, Line):
+        changes["points"] = tuple(_towards(p, q, share) for p, q in zip(a.points, b.points, strict=True))
+    return replace(b, **changes)
+
+
+def _towards(a: Point, b: Point, share: float) -> Point:
+    return a[0] + (b[0] - a[0]) * share, a[1] + (b[1] - a[1]) * share
+
+
+def _bezier(controls: Sequence[Point], samples: int) -> list[Point]:
+    curve = []
+    for sample in range(samples + 1):
+        points = list(controls)
+        while len(points) > 1:
+            points = [_towards(a, b, sample / samples) for a, b in pairwise(points)]
+        curve.append(points[0])
+    return curve
+
+
+def swoop(start: Point, end: Point) -> tuple[Point, ...]:
+    """A curve that leaves and arrives vertically."""
+    middle = (start[1] + end[1]) / 2
+    return tuple(_bezier([start, (start[0], middle), (end[0], middle), end], 32))
+
+
+def corridor(start: Point, y: float, end: Point) -> tuple[Point, ...]:
+    """From `start` to the height `y`, along it, and on to `end`, with rounded corners."""
+    reach = min(28.0, abs(end[0] - start[0]) / 2)
+    side = math.copysign(reach, end[0] - start[0])
+    before, after = (math.copysign(min(reach, abs(p[1] - y)), p[1] - y) for p in (start, end))
+    first = _bezier([(start[0], y + before), (start[0], y), (start[0] + side, y)], 6)
+    second = _bezier([(end[0] - side, y), (end[0], y), (end[0], y + after)], 6)
+    return (start, *first, *second, end)
+
+
+def along(points: Sequence[Point], share: float) -> Point:
+    lengths = [math.dist(a, b) for a, b in pairwise(points)]
+    remaining = sum(lengths) * share
+    for (a, b), length in zip(pairwise(points), lengths, strict=True):
+        if remaining < length:
+            return _towards(a, b, remaining / length)
+        remaining -= length
+    return points[-1]

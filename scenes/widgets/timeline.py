@@ -1,0 +1,88 @@
+"""Lanes of spans against measured time, drawn up to a playhead."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from scenes.widgets import theme
+from scenes.widgets.shapes import Box, Hatch, Label, Line, Picture
+from scenes.widgets.theme import KEY_Y, LEFT, MARGIN, RIGHT, Color, Type
+from scenes.widgets.typesetting import width_of
+
+_LANE_GAP = 6
+_TIME_UNITS = (("s", 10**9), ("ms", 10**6), ("µs", 10**3), ("ns", 1))
+
+
+@dataclass(frozen=True)
+class Bar:
+    lane: str
+    start: float
+    end: float
+    color: Color
+    label: str = ""
+    hatched: bool = False
+
+
+@dataclass(frozen=True)
+class Timeline:
+    lanes: Sequence[str]
+    bars: Sequence[Bar]
+    start: int
+    end: int
+    top: float
+    bottom: float
+
+    def x(self, t: float) -> float:
+        return LEFT + (RIGHT - LEFT) * (min(max(t, self.start), self.end) - self.start) / (self.end - self.start)
+
+    def draw(self, now: int) -> Picture:
+        height = min(40.0, (self.bottom - self.top + _LANE_GAP) / len(self.lanes) - _LANE_GAP)
+        tops = {lane: self.bottom - height - i * (height + _LANE_GAP) for i, lane in enumerate(reversed(self.lanes))}
+        picture = self._axis()
+        for lane, y in tops.items():
+            picture["lane", lane] = Box(LEFT, y, RIGHT - LEFT, height, theme.PANEL, radius=4, z=-1)
+            picture["lane", lane, "label"] = Label(lane, MARGIN, y + height / 2, Type.SMALL + 2, theme.MUTED)
+        for index, bar in enumerate(self.bars):
+            if bar.start >= now:
+                continue
+            x, y = self.x(bar.start), tops[bar.lane]
+            width = self.x(min(bar.end, now)) - x
+            name = ("bar", self.end, index)
+            if bar.hatched:
+                picture[name] = Box(x, y, width, height, theme.mix(theme.PANEL, bar.color, 0.2), radius=0)
+                picture[*name, "hatch"] = Hatch(x, y + 1, width, height - 2, bar.color)
+                continue
+            edge = theme.PANEL if self.x(bar.end) - x > 8 else None
+            picture[name] = Box(x, y, width, height, bar.color, edge, stroke_width=1.5, radius=3 if edge else 0)
+            if bar.label and width_of(bar.label, Type.SMALL, bold=True) + 6 <= width:
+                picture[*name, "label"] = Label(
+                    bar.label, x + width / 2, y + height / 2, color=theme.INK, align=0.5, bold=True
+                )
+        x = self.x(now)
+        picture["playhead",] = Line(((x, min(tops.values()) - 6), (x, self.bottom + 6)), theme.TEXT, z=2)
+        return picture
+
+    def _axis(self) -> Picture:
+        length = self.end - self.start
+        magnitude = 10 ** max(0, math.floor(math.log10(length / 8)))
+        step = next(step for step in (magnitude, 2 * magnitude, 5 * magnitude, 10 * magnitude) if length / step <= 8)
+        unit, size = next((unit, size) for unit, size in _TIME_UNITS if length >= size)
+        picture: Picture = {}
+        for t in range(0, length + 1, step):
+            x = self.x(self.start + t)
+            picture["tick", self.end, t] = Line(((x, self.bottom + 2), (x, self.bottom + 9)), theme.OUTLINE)
+            picture["tick", self.end, t, "label"] = Label(
+                f"{t / size:g} {unit}", x, self.bottom + 26, color=theme.MUTED, align=0.5
+            )
+        return picture
+
+
+def speed(slowdown: float | None, lapse: bool) -> Picture:
+    if slowdown is None:
+        text = "paused"
+    elif slowdown == 1:
+        text = "real time"
+    else:
+        factor = max(slowdown, 1 / slowdown)
+        text = f"{'slowed' if slowdown > 1 else 'sped up'} {f'{factor:,.0f}' if factor >= 10 else f'{factor:.2g}'}×"
+    return {("speed",): Label(f"time-lapse · {text}" if lapse else text, RIGHT, KEY_Y, Type.SMALL + 2, align=1)}
