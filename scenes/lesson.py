@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
-from manim import Animation, ManimColor, Mobject, Scene, config, linear
+from manim import Animation, Camera, ManimColor, Mobject, Scene, config, linear
 
 from scenes.lessons import checked_run
 from scenes.storyboards.beats import TRANSITION, Beat, Storyboard
@@ -24,6 +24,8 @@ _SAMPLES = Path(__file__).parent.parent / "assets"
 
 class Stage(Protocol):
     """What is particular to one lesson."""
+
+    def __init__(self, run: Run) -> None: ...
 
     @property
     def storyboard(self) -> Storyboard[Any]: ...
@@ -44,7 +46,7 @@ class Take:
 class Lesson(Scene):
     kind: ClassVar[str]
     sample: ClassVar[str]
-    make_stage: ClassVar[Callable[[Run], Stage]]
+    stage_type: ClassVar[type[Stage]]
 
     def __init__(
         self, run: Run | None = None, progress: Callable[[float, float], None] | None = None, **kwargs: Any
@@ -54,12 +56,14 @@ class Lesson(Scene):
             run = checked_run(read(os.environ.get("TRACEREEL_TRACE") or _SAMPLES / self.sample))
         if run.kind != self.kind:
             raise InputError(f"This scene shows {self.kind} runs, not {run.kind}. Use `tracereel render`.")
-        self.stage = type(self).make_stage(run)
+        self.stage = self.stage_type(run)
         self.canvas = Canvas()
         self._progress = progress
         # The cache would hash the whole trace at each beat.
         config.disable_caching = True
         super().__init__(**{"camera_class": RepaintingCamera, **kwargs})
+        if not isinstance(self.camera, Camera):
+            raise InputError("The lessons need Manim's Cairo renderer. Leave out --renderer.")
         self.camera.background_color = ManimColor(theme.BACKGROUND)
 
     def takes(self) -> Iterator[Take]:
@@ -75,7 +79,7 @@ class Lesson(Scene):
                 def show(
                     elapsed: float, beat: Beat[Any] = beat, surround: Picture = surround, before: Picture = before
                 ) -> None:
-                    self.canvas.show(blend(before, surround | self.stage.draw(beat, elapsed), elapsed / TRANSITION))
+                    self.canvas.present(blend(before, surround | self.stage.draw(beat, elapsed), elapsed / TRANSITION))
 
                 yield Take(beat, start, show)
                 previous = surround | self.stage.draw(beat, beat.seconds)

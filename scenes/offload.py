@@ -7,4 +7,4 @@ from scenes.widgets.offload.stage import OffloadStage
 class Offload(Lesson):
     kind = "offload"
     sample = "offload.jsonl"
-    make_stage = OffloadStage
+    stage_type = OffloadStage

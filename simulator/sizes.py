@@ -6,8 +6,9 @@ from fractions import Fraction
 
 from simulator.errors import InputError
 
+_LARGEST = 2**63 - 1  # what a trace can hold
 _SIZE = re.compile(
-    r"(?P<number>(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d{1,2})?)\s*"
+    r"(?P<number>(?:\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})(?:e[+-]?\d{1,2})?)\s*"
     r"(?:(?P<percent>%)|(?:(?P<prefix>[kmgt])(?P<binary>i)?)?(?:b|bytes?)?)"
 )
 
@@ -20,7 +21,7 @@ class Size:
     relative: bool = False
 
     def of(self, total: int) -> int:
-        return int(self.amount * total if self.relative else self.amount)
+        return min(_LARGEST, int(self.amount * total if self.relative else self.amount))
 
 
 def parse_size(size: str | float, name: str = "size") -> Size:

@@ -22,6 +22,7 @@ class Beat(Generic[Shot]):
     caption: str
     shot: Shot
     motion: float = 0.0  # seconds for which something moves
+    read_first: bool = True  # False where the motion only brings in what the caption speaks of
 
     @property
     def seconds(self) -> float:
@@ -31,6 +32,8 @@ class Beat(Generic[Shot]):
     @property
     def motion_start(self) -> float:
         """The caption gets a head start where there is time, so that the eye is free when things move."""
+        if not self.read_first:
+            return TRANSITION / 2
         spare = self.seconds - TRANSITION - self.motion - SETTLE
         return TRANSITION + min(_LONGEST_HEAD_START, max(0.0, spare) * 0.6)
 

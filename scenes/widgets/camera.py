@@ -69,5 +69,5 @@ def _touching(shown: dict[Drawn, tuple[_Bounds, cairo.Path]], changed: list[_Bou
     if not shown:
         return []
     a, b = np.array([bounds for bounds, _ in shown.values()])[:, None], np.array(changed)[None]
-    overlaps = ((a[..., :2] < b[..., 2:]) & (b[..., :2] < a[..., 2:])).all(axis=-1).any(axis=-1)
+    overlaps = np.asarray(((a[..., :2] < b[..., 2:]) & (b[..., :2] < a[..., 2:])).all(axis=-1).any(axis=-1))
     return [mobject for mobject, touches in zip(shown, overlaps, strict=True) if touches]

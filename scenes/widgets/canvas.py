@@ -45,7 +45,7 @@ class Canvas(VGroup):
         super().__init__()
         self.drawn: dict[Key, Drawn] = {}
 
-    def show(self, picture: Picture) -> None:
+    def present(self, picture: Picture) -> None:
         before = self.drawn
         self.drawn = {
             key: before[key] if key in before and before[key].shape == shape else Drawn(shape)

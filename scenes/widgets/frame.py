@@ -8,7 +8,7 @@ from scenes.widgets.shapes import Box, Label, Picture
 from scenes.widgets.theme import MARGIN, RIGHT, WIDTH, Type
 from scenes.widgets.typesetting import shortened, width_of, wrap
 
-_CAPTION_Y, _CAPTION_LEADING, _CAPTION_ROOM = 976, 46, 1680
+_CAPTION_Y, _CAPTION_LEADING, _CAPTION_ROOM = 982, 45, 1680
 _MARK, _MARK_GAP = 38, 6
 
 
@@ -21,7 +21,7 @@ def frame(storyboard: Storyboard[Any], chapter: int, caption: str) -> Picture:
     picture: Picture = {
         ("title",): Label(title, MARGIN, 72, Type.TITLE, bold=True),
         ("conditions",): Label(provenance, RIGHT, 60, Type.SMALL + 2, theme.MUTED, align=1),
-        ("footnote",): Label(storyboard.footnote, MARGIN, 1050, Type.SMALL, theme.FAINT),
+        ("footnote",): Label(storyboard.footnote, MARGIN, 1054, Type.SMALL, theme.FAINT),
     }
     count = len(storyboard.chapters)
     for index in range(count):
@@ -43,5 +43,9 @@ def frame(storyboard: Storyboard[Any], chapter: int, caption: str) -> Picture:
 
 def caption_lines(caption: str) -> list[str]:
     width = width_of(caption, Type.CAPTION)
-    room = _CAPTION_ROOM if width <= _CAPTION_ROOM else min(_CAPTION_ROOM, width * 0.62)
-    return [line.strip() for line in wrap(caption, room, Type.CAPTION)]
+    if width <= _CAPTION_ROOM:
+        return [caption]
+    first, stop, second = caption.rpartition(". ")
+    if stop and all(width_of(part, Type.CAPTION) <= _CAPTION_ROOM for part in (first, second)):
+        return [f"{first}.", second]
+    return [line.strip() for line in wrap(caption, min(_CAPTION_ROOM, width * 0.62), Type.CAPTION)]

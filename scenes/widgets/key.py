@@ -6,7 +6,7 @@ from typing import Literal
 
 from scenes.widgets import theme
 from scenes.widgets.shapes import Box, Hatch, Label, Picture
-from scenes.widgets.theme import KEY_Y, LEFT, Color, Type
+from scenes.widgets.theme import KEY_Y, MARGIN, Color, Type
 from scenes.widgets.typesetting import width_of
 
 _SWATCH = 22
@@ -16,17 +16,19 @@ _SWATCH = 22
 class Meaning:
     name: str
     color: Color
-    style: Literal["solid", "hatched", "dot"] = "solid"
+    style: Literal["solid", "hatched", "dot", "empty"] = "solid"
 
 
 def key(meanings: Sequence[Meaning]) -> Picture:
     picture: Picture = {}
-    x, top = float(LEFT), KEY_Y - _SWATCH / 2
+    x, top = float(MARGIN), KEY_Y - _SWATCH / 2
     for meaning in meanings:
         name = meaning.name
         if meaning.style == "hatched":
             picture["key", name, "hatch"] = Hatch(x, top, _SWATCH, _SWATCH, meaning.color)
             picture["key", name] = Box(x, top, _SWATCH, _SWATCH, stroke=meaning.color, stroke_width=1.5, radius=2)
+        elif meaning.style == "empty":
+            picture["key", name] = Box(x, top, _SWATCH, _SWATCH, stroke=meaning.color, stroke_width=1.5, radius=4)
         else:
             picture["key", name] = Box(
                 x, top, _SWATCH, _SWATCH, meaning.color, radius=11 if meaning.style == "dot" else 4
@@ -49,6 +51,6 @@ def figure(
 
 def row_title(name: str, title: str, detail: str, y: float, color: Color = theme.TEXT) -> Picture:
     return {
-        ("row", name): Label(title, theme.MARGIN, y - 15, Type.HEADING, color, bold=True),
-        ("row", name, "detail"): Label(detail, theme.MARGIN, y + 20, color=theme.MUTED),
+        ("row", name): Label(title, MARGIN, y - 15, Type.HEADING, color, bold=True),
+        ("row", name, "detail"): Label(detail, MARGIN, y + 20, color=theme.MUTED),
     }

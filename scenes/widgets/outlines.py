@@ -20,7 +20,7 @@ def path_of(shape: Shape) -> Points:
         case Label():
             text = outline(shape.text, shape.bold, shape.mono)
             origin = [shape.x - text.width * shape.size * shape.align, shape.y + CAP_HEIGHT * shape.size / 2]
-            return text.points * np.array([shape.size, -shape.size]) + np.array(origin)
+            return np.asarray(text.points * np.array([shape.size, -shape.size]) + np.array(origin))
         case Box():
             curves = _rounded_rectangle(shape)
             return _dashes(np.vstack([curves[::4], curves[:1]]), 0) if shape.dashed else curves
@@ -35,7 +35,7 @@ def path_of(shape: Shape) -> Points:
 
 
 def _segments(starts: Points, ends: Points) -> Points:
-    return (starts[:, None] + (ends - starts)[:, None] * _THIRDS).reshape(-1, 2)
+    return np.asarray(starts[:, None] + (ends - starts)[:, None] * _THIRDS).reshape(-1, 2)
 
 
 def _rounded_rectangle(box: Box) -> Points:
@@ -52,8 +52,9 @@ def _rounded_rectangle(box: Box) -> Points:
 
 
 def _dashes(points: Points, offset: float) -> Points:
+    """Counted from the far end, so that lines which merge on their way to one place dash in step."""
     distance = np.concatenate([[0], np.cumsum(np.hypot(*np.diff(points, axis=0).T))])
-    starts = np.arange(offset % _DASH_PERIOD - _DASH_PERIOD, distance[-1], _DASH_PERIOD)
+    starts = np.arange((distance[-1] + offset) % _DASH_PERIOD - _DASH_PERIOD, distance[-1], _DASH_PERIOD)
     starts = starts[starts + _DASH > 0]
     # Three pieces a dash, so that it bends round a corner.
     stops = starts[:, None] + _DASH * _THIRDS[..., 0]

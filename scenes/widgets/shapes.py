@@ -10,7 +10,6 @@ from scenes.widgets import theme
 from scenes.widgets.theme import Color, mix
 
 Point = tuple[float, float]
-_DIMMED = 0.3
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,13 +102,17 @@ def faded(picture: Picture, opacity: float) -> Picture:
 
 
 def dimmed(picture: Picture) -> Picture:
-    """Pushed into the background. Text turns grey and does not fade, so that it keeps its contrast."""
-    return {
-        key: replace(shape, color=theme.MUTED)
-        if isinstance(shape, Label)
-        else replace(shape, opacity=shape.opacity * _DIMMED)
-        for key, shape in picture.items()
-    }
+    """Pushed into the background. All turns grey: a faded hue could pass for another, and faded text is unreadable."""
+    return {key: _greyed(shape) for key, shape in picture.items()}
+
+
+def _greyed(shape: Shape) -> Shape:
+    if isinstance(shape, Label):
+        return replace(shape, color=theme.FAINT if shape.color == theme.FAINT else theme.MUTED)
+    if isinstance(shape, Box):
+        fill = shape.fill if shape.fill in (None, theme.PANEL) else theme.DIMMED
+        return replace(shape, fill=fill, stroke=shape.stroke if shape.stroke in (None, theme.PANEL) else theme.OUTLINE)
+    return replace(shape, color=theme.DIMMED)
 
 
 def blend(old: Picture, new: Picture, progress: float) -> Picture:

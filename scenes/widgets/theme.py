@@ -33,6 +33,7 @@ def mix(a: Color, b: Color, share: float) -> Color:
 
 BACKGROUND = rgb("#0E1117")
 PANEL = rgb("#171C24")
+DIMMED = rgb("#2B313B")
 OUTLINE = rgb("#4A5462")
 TEXT = rgb("#F2F4F7")
 MUTED = rgb("#A4AEBB")

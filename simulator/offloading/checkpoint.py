@@ -32,7 +32,7 @@ def open_checkpoint(folder: Path) -> Checkpoint:
     names = _file_names(folder)
     if missing := [name for name in names if not (folder / name).is_file()]:
         raise InputError(f"The checkpoint in {folder} lacks {listed(missing)}, named in {_INDEX}. Download it again.")
-    tensors = {}
+    tensors: dict[str, Stored] = {}
     for name in names:
         try:
             with safe_open(folder / name, framework="pt") as file:

@@ -20,12 +20,12 @@ class Placeholder(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
-    def __new__(cls, name: str, like: torch.Tensor, device: torch.device) -> "Placeholder":  # type: ignore[no-untyped-def]
+    def __new__(cls, name: str, like: torch.Tensor, device: torch.device) -> "Placeholder":
         placeholder: Placeholder = torch.Tensor._make_wrapper_subclass(
             cls, like.shape, dtype=like.dtype, device=device, requires_grad=like.requires_grad
-        )  # type: ignore[assignment]
+        )
         placeholder.weight_name = name
-        placeholder._is_param = isinstance(like, nn.Parameter)  # type: ignore[attr-defined]
+        placeholder._is_param = isinstance(like, nn.Parameter)
         return placeholder
 
     def __repr__(self) -> str:  # type: ignore[override]

@@ -8,7 +8,6 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationError
 
 from simulator.errors import InputError
-from simulator.offloading.toy import toy_folder
 
 _HUB_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "model*.safetensors"]
 _WAYS_OUT = "Give a Hub name such as openai-community/gpt2, a local folder, or `toy`."
@@ -24,6 +23,8 @@ class Source:
 def locate(model: str | os.PathLike[str]) -> Source:
     """`toy`, else a local folder, else a Hub name, which is downloaded unless it is cached."""
     if model == "toy":
+        from simulator.offloading.toy import toy_folder  # imports torch, which a download does not need
+
         return Source("toy", toy_folder(), random_weights=True)
     path = Path(os.path.expanduser(model))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
     if model and os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on an overlong name)

@@ -71,7 +71,7 @@ class Tiers:
                 self._slots[tier] = allocate(slot)
                 self._journal.note(events.Slot, self._device.mark(), tier=tier, bytes=slot)
 
-        placeholders = {}
+        placeholders: dict[Unit, list[torch.Tensor]] = {}
         for unit in units.values():
             if unit in self._resident[GPU]:
                 _bind(unit, _as_weights(unit, self._resident[GPU][unit]))

@@ -68,7 +68,7 @@ def record_tokens(model: PreTrainedModel, engine: Engine, folder: Path) -> None:
 
     def generate(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with engine.lock, journal.page():
-            prompt = args[0] if args else kwargs.get("input_ids", kwargs.get("inputs"))
+            prompt: Any = args[0] if args else kwargs.get("input_ids", kwargs.get("inputs"))
             if journal.recording and len(args) < 4 and _one_token_per_pass(model, args, kwargs):
                 speller = _Speller(find_tokenizer(folder))
                 is_text = isinstance(prompt, torch.Tensor) and prompt.ndim == 2 and not prompt.is_floating_point()

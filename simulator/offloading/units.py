@@ -82,8 +82,8 @@ def find_structure(model: nn.Module, stored: Mapping[str, Stored]) -> Structure:
             users.setdefault(weight, {})[layer] = None
 
     grouped: dict[tuple[Layer, ...], list[Weight]] = {}
-    for weight, its_layers in users.items():
-        grouped.setdefault(tuple(its_layers), []).append(weight)
+    for weight, used_by in users.items():
+        grouped.setdefault(tuple(used_by), []).append(weight)
     units: dict[str, Unit] = {}
     for its_layers, its_weights in grouped.items():
         name = its_layers[0].name

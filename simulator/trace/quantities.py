@@ -12,7 +12,7 @@ def _in_units(value: float, units: Sequence[tuple[str, int]], smallest: str) -> 
 
 
 def _digits(value: float) -> str:
-    return f"{value:,.0f}" if value >= 9.95 else f"{value:.1f}".removesuffix(".0")
+    return f"{value:,.0f}" if value >= 19.95 else f"{value:.1f}".removesuffix(".0")
 
 
 def format_bytes(count: float) -> str:

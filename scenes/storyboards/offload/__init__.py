@@ -1,6 +1,6 @@
 """The offload lesson's storyboard. Every number and claim in it is computed from the trace."""
 
-from scenes.storyboards.beats import Chapter, Storyboard
+from scenes.storyboards.beats import LONGEST_LESSON, Chapter, Storyboard
 from scenes.storyboards.offload import running, setting
 from scenes.storyboards.offload.cast import Cast
 from scenes.storyboards.offload.shots import Script, Shot
@@ -16,9 +16,16 @@ _RECORDINGS = {
 
 
 def offload_storyboard(cast: Cast) -> Storyboard[Shot]:
+    for pace in (1.0, 0.7, 0.4, 0.1):
+        storyboard = _storyboard(cast, Script(cast.start, pace))
+        if storyboard.seconds <= LONGEST_LESSON:
+            break
+    return storyboard
+
+
+def _storyboard(cast: Cast, script: Script) -> Storyboard[Shot]:
     gpu, noun, settings = cast.tiers["gpu"], cast.summary.step_noun, cast.run.settings
     fits = gpu.capacity is None or gpu.capacity >= cast.summary.model_bytes
-    script = Script(now=cast.start)
     chapters = []
     for name, title, write in (
         ("problem", "A model that fits its GPU" if fits else "A model too big for its GPU", setting.problem),

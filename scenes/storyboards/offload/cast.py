@@ -50,6 +50,8 @@ class Cast:
         self.streams = [transfer for transfer in run.select(Transfer) if transfer.reason != "place"]
         self.files = [file for file in run.select(File) if any(file.units.values())]
         self.layers = _labelled(self._in_running_order())
+        numbers = [layer.label for layer in self.layers if layer.number is not None]
+        self.longest_number = max(numbers, key=len, default="")
         self.users: dict[str, list[Layer]] = {unit: [] for unit in run.units}
         for layer in self.layers:
             for unit in layer.units:

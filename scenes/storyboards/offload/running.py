@@ -6,11 +6,11 @@ from scenes.storyboards.beats import MOST_FLASHES_PER_SECOND, sentence
 from scenes.storyboards.offload.cast import TIER_PHRASES, Cast, Layer, subject
 from scenes.storyboards.offload.shots import Part, Script, round_factor
 from simulator.trace.events import Compute, Evict, Step, Transfer
-from simulator.trace.quantities import counted, format_bytes, format_time, printable
+from simulator.trace.quantities import format_bytes, format_time, printable
 from simulator.trace.replay import Replay
 
 _SHORTEST_COPY = 1.5  # seconds on screen, for a copy that a caption describes
-_LONGEST_SLOW_PART = 5.0
+_LONGEST_SLOW_PART = 4.0
 _LONGEST_STRETCH = 9.0  # a stretch of layers that would take longer becomes a time-lapse
 _LAPSE = 5.0
 
@@ -60,7 +60,10 @@ def first_token(cast: Cast, script: Script) -> None:
                 _stretch(script, caption, between, between[-1].end, seconds=3.0)
             _other_route(cast, script, second)
         rest = [visit for visit in visits if visit.start >= script.now]
-        caption = "And so on, to the last layer." if rest else "Nothing else has to be copied for the pass to finish."
+        script.parts |= Part.COUNTERS
+        caption = "And so on, to the last layer. The copies and the waits add up."
+        if not rest:
+            caption = "Nothing else has to be copied to finish the pass."
         _stretch(script, caption, rest, step.end - 1, seconds=min(7.0, 2.0 + 0.9 * len(rest)))
 
     script.now = max(script.now, step.end)
@@ -86,6 +89,8 @@ def remaining_tokens(cast: Cast, script: Script) -> None:
         caption = f"The slot keeps nothing, so the same {format_bytes(copied.pop())} is copied again for every {noun}."
     else:
         caption = f"The slot keeps nothing, so the copying goes on, {noun} after {noun}."
+    if first[0].dur > 1.5 * max(step.dur for step in later):
+        caption += " Later ones are quicker than the first."
     seconds = min(9.0, 3.0 + len(later))
     script.play(caption, end, script.slowdown_for(end, seconds), lapse=True)
 
@@ -129,22 +134,23 @@ def _lead_in(cast: Cast, script: Script, step: Step, visits: list[Visit], first:
     script.hold(
         f"The input reaches {who}, whose weights are not on the GPU. It has to wait.",
         spotlight=frozenset(transfer.unit for transfer in first.transfers),
-        dimmed=Part.TEXT,
     )
 
 
 def _narrate(cast: Cast, script: Script, visit: Visit) -> None:
     route, compute = _route(cast, visit), visit.compute
-    slowdown = _slow_enough(visit, max(compute.t - script.now, compute.dur))
+    slowdown = _slow_enough(script, visit, compute.t - script.now)
     if len(route) > 1:
         caption = f"They are copied from {TIER_PHRASES[route[0]]}, through {TIER_PHRASES[route[1]]}, into the slot."
     else:
         caption = f"They are copied from {TIER_PHRASES[route[0]]} into the slot. The original stays where it is."
-    script.play(caption, visit.transfers[-1].end, slowdown, dimmed=Part.TEXT)
-    script.play(f"Now {subject([visit.layer])} runs.", compute.end - 1, slowdown, dimmed=Part.TEXT)
-    if visit.end > compute.end or not Replay(cast.run).at(visit.end).usable(visit.transfers[-1].unit, compute.tier):
+    script.play(caption, visit.transfers[-1].end, slowdown)
+    slowdown = min(slowdown, script.slowdown_for(compute.end, 2.6))
+    who = subject([visit.layer])
+    script.play(f"Now {who} can run.", min(compute.end, visit.end - 1), slowdown)
+    if not Replay(cast.run).at(visit.end).usable(visit.transfers[-1].unit, compute.tier):
         back = "" if cast.summary.totals.copied_back else " Nothing travels back: the weights did not change."
-        script.play(f"Then the copy is simply dropped.{back}", visit.end, slowdown, lingering=1.6, dimmed=Part.TEXT)
+        script.play(f"Then the copy is simply dropped.{back}", visit.end, slowdown, lingering=1.8)
 
 
 def _other_route(cast: Cast, script: Script, visit: Visit) -> None:
@@ -155,14 +161,16 @@ def _other_route(cast: Cast, script: Script, visit: Visit) -> None:
         caption = f"{who} does not fit the slot in CPU RAM, so it comes straight from the file."
     else:
         caption = f"{who} lives in {TIER_PHRASES[route[0]]}, so one copy brings it to the GPU."
-    script.play(caption, visit.end, _slow_enough(visit, (visit.end - script.now) * 2 // 3), dimmed=Part.TEXT)
+    script.play(caption, visit.end, _slow_enough(script, visit, (visit.end - script.now) * 2 // 3))
 
 
-def _slow_enough(visit: Visit, longest: int) -> float:
+def _slow_enough(script: Script, visit: Visit, longest: int) -> float:
     """Slow enough to follow the quickest large copy, unless that would make `longest` drag."""
     largest = max(transfer.bytes for transfer in visit.transfers)
     quickest = min(transfer.dur for transfer in visit.transfers if transfer.bytes == largest)
-    return round_factor(1e9 * min(_SHORTEST_COPY / max(1, quickest), _LONGEST_SLOW_PART / max(1, longest)))
+    return round_factor(
+        script.pace * 1e9 * min(_SHORTEST_COPY / max(1, quickest), _LONGEST_SLOW_PART / max(1, longest))
+    )
 
 
 def _stretch(script: Script, caption: str, visits: list[Visit], until: int, seconds: float) -> None:
@@ -172,8 +180,7 @@ def _stretch(script: Script, caption: str, visits: list[Visit], until: int, seco
     slowdown = script.slowdown_for(until, seconds)
     if tightest is not None:
         slowdown = max(slowdown, round_factor(0.8e9 / max(1, tightest), up=True))
-    if (until - script.now) * slowdown / 1e9 <= _LONGEST_STRETCH:
-        script.play(caption, until, slowdown, dimmed=Part.TEXT)
+    if (until - script.now) * slowdown / 1e9 <= _LONGEST_STRETCH * script.pace:
+        script.play(caption, until, slowdown)
     else:
-        caption = caption if len(visits) < 10 else f"{caption} That is {counted(len(visits), 'turn')} in the slot."
-        script.play(caption, until, script.slowdown_for(until, _LAPSE), lapse=True, dimmed=Part.TEXT)
+        script.play(caption, until, script.slowdown_for(until, _LAPSE), lapse=True)

@@ -41,6 +41,9 @@ def checkpoint(cast: Cast, script: Script) -> None:
     script.parts = Part.STRIP | Part.DISK | Part.LINKS
     files = "one file" if len(cast.files) == 1 else f"{counted(len(cast.files), 'file')}, called shards"
     script.hold(f"The weights lie on disk in {files}. A wider block holds more bytes.", motion=1.2)
+    stored = sum(sum(file.units.values()) for file in cast.files)
+    if abs(stored / cast.summary.model_bytes - 1) > 0.1:
+        script.hold(f"In memory they take {format_bytes(cast.summary.model_bytes)}, in another dtype.")
     if cast.shared:
         unit = max(cast.shared, key=cast.size)
         users = cast.users[unit]
@@ -59,9 +62,7 @@ def plan(cast: Cast, script: Script) -> None:
     on_disk = cast.tiers["disk"].units if "disk" in cast.tiers else []
     if on_disk:
         who = subject(cast.layers_of(on_disk))
-        reason = (
-            "With no CPU budget" if "cpu" in cast.tiers and cast.tiers["cpu"].capacity == 0 else "With no room left"
-        )
+        reason = "With no CPU budget" if "cpu" in cast.tiers and cast.tiers["cpu"].capacity == 0 else "For lack of room"
         caption = f"{reason}, {who} {who.verb('stays', 'stay')} on disk until needed."
         script.hold(caption, spotlight=frozenset(on_disk))
 

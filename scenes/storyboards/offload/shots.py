@@ -47,12 +47,14 @@ class Script:
     """Adds beats one after another, so that the trace's clock never jumps by accident."""
 
     now: int
+    pace: float = 1.0  # scales the time given to each stretch of the trace
     parts: Part = Part.NOTHING
     axis: tuple[int, int] = (0, 1)
     _beats: list[Beat[Shot]] = field(default_factory=list)
 
     def hold(self, caption: str, motion: float = 0.0, **shot: Any) -> None:
-        self._beats.append(Beat(caption, Shot(self.now, self.now, self.parts, axis=self.axis, **shot), motion))
+        still = Shot(self.now, self.now, self.parts, axis=self.axis, **shot)
+        self._beats.append(Beat(caption, still, motion, read_first=False))
 
     def play(self, caption: str, until: int, slowdown: float, **shot: Any) -> None:
         until = max(until, self.now)
@@ -61,7 +63,7 @@ class Script:
         self.now = until
 
     def slowdown_for(self, until: int, seconds: float) -> float:
-        return round_factor(seconds * 1e9 / max(1, until - self.now))
+        return round_factor(self.pace * seconds * 1e9 / max(1, until - self.now))
 
     def cut(self) -> list[Beat[Shot]]:
         beats, self._beats = self._beats, []

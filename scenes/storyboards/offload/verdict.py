@@ -29,17 +29,15 @@ def verdict(cast: Cast, script: Script) -> None:
         computing = format_share(totals.computing / max(1, totals.stepping))
         script.hold(f"No layer waited for weights, and {computing} of the time went to computing.", motion=1.2)
         return
-    script.hold(f"That is offloading: a {size} model ran with at most {peak} on the GPU.", motion=1.2)
+    script.hold(f"So a {size} model ran with at most {peak} on the GPU, by copying layers in as needed.", motion=1.2)
     script.parts |= Part.TIME_SPLIT
+    waiting = format_share(totals.waiting_share)
     script.hold(
-        f"The price: {format_bytes(summary.per_step(totals.copied))} of copies per {noun}, "
-        f"and {format_share(totals.waiting_share)} of the time spent waiting.",
-        motion=1.2,
+        f"The price is time: {waiting} of it went to waiting for those copies.", motion=1.2, dimmed=Part.FIGURES
     )
     if totals.waiting > totals.computing and totals.routes:
         source = cast.kind(totals.routes.most_common(1)[0][0][0])
-        mostly = "mostly " * (len(totals.routes) > 1)
-        cause = f"Copying, {mostly}from {TIER_PHRASES[source]}, held this run back more than computing did."
+        cause = f"copying, {'above all ' * (len(totals.routes) > 1)}from {TIER_PHRASES[source]}"
+        script.hold(f"What held this run back most was {cause}.")
     else:
-        cause = "Even so, computing took longer than waiting: it held this run back the most."
-    script.hold(cause, dimmed=Part.FIGURES)
+        script.hold("What held this run back most was still computing, not copying.")

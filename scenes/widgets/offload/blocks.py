@@ -28,10 +28,10 @@ def seat(sizes: Iterable[tuple[str, int]], x: float, y: float, height: float, sc
     return seats
 
 
-def grouped(cast: Cast, seats: Sequence[Seat], size: float = Type.SMALL) -> list[list[Seat]]:
+def grouped(cast: Cast, seats: Sequence[Seat]) -> list[list[Seat]]:
     """Consecutive layers with the same home are merged until a label such as `12–19` fits."""
-    digits = max((layer.label for layer in cast.layers if layer.number is not None), key=len, default="")
-    alone, together = (width_of(text, size, bold=True) + _LABEL_PADDING for text in (digits, f"{digits}–{digits}"))
+    digits = cast.longest_number
+    alone, together = (width_of(text, Type.SMALL, True) + _LABEL_PADDING for text in (digits, f"{digits}–{digits} "))
     runs: list[list[Seat]] = []
     for this in seats:
         last = runs[-1][-1] if runs else None
@@ -56,19 +56,19 @@ def span(seats: Sequence[Seat]) -> Box:
     return replace(seats[0].box, width=seats[-1].box.right - seats[0].box.x)
 
 
-def block(cast: Cast, name: Key, seats: Sequence[Seat], fill: Color, z: int = 1, size: float = Type.LABEL) -> Picture:
+def block(cast: Cast, name: Key, seats: Sequence[Seat], fill: Color, z: int = 1) -> Picture:
     """One block, keyed by `name` and its units. Its width is exactly its bytes; the gap around it is a stroke."""
     units = tuple(seat.unit for seat in seats)
     box = span(seats)
     edge = theme.PANEL if box.width > 7 else None
     picture: Picture = {(*name, units): replace(box, fill=fill, stroke=edge, stroke_width=3, z=z)}
     options = cast.labels(units[0]) if len(units) == 1 else [f"{cast.number(units[0])}–{cast.number(units[-1])}"]
-    for font_size in (size, Type.SMALL):
-        padding = _LABEL_PADDING if font_size == Type.SMALL else font_size * 0.7
-        if text := first_fitting(options, box.width - padding, font_size, bold=True):
-            color = theme.TEXT if fill == theme.STORED else theme.INK
-            picture["label", *name, units] = Label(text, *box.centre, font_size, color, 0.5, bold=True, z=z + 2)
-            break
+    # All numbers get the size that suits the longest, so that a row of them looks even.
+    longest = options[0] if options and cast.number(units[0]) is None else cast.longest_number
+    size = Type.LABEL if width_of(longest, Type.LABEL, bold=True) + 24 <= box.width and not seats[1:] else Type.SMALL
+    if text := first_fitting(options, box.width - _LABEL_PADDING, size, bold=True):
+        color = theme.TEXT if fill == theme.STORED else theme.INK
+        picture["label", *name, units] = Label(text, *box.centre, size, color, 0.5, bold=True, z=z + 2)
     return picture
 
 

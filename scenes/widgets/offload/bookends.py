@@ -13,7 +13,7 @@ from scenes.widgets.typesetting import width_of
 from simulator.trace.quantities import format_bytes, format_share, format_time
 
 _MODEL_TOP, _GPU_TOP, _BAR_HEIGHT = 290, 540, 150
-_SPLIT_TOP, _SPLIT_HEIGHT, _SPLIT_PITCH = 548, 50, 66
+_SPLIT_TOP, _SPLIT_HEIGHT, _SPLIT_PITCH = 530, 50, 66
 
 
 def _opening_scale(cast: Cast) -> float:
@@ -46,9 +46,6 @@ def gpu_bar(cast: Cast) -> Picture:
         half = width_of(text, Type.TITLE, bold=True) / 2
         picture |= {
             ("limit",): Line(((x, _GPU_TOP), (x, _MODEL_TOP - 36)), theme.TEXT, 3, dash_offset=0, z=4),
-            ("excess", "shade"): Box(
-                x, _MODEL_TOP, RIGHT - x, _BAR_HEIGHT, theme.BACKGROUND, radius=0, opacity=0.5, z=3
-            ),
             ("excess",): Line(
                 ((min(x + 12, RIGHT), y - 12), (min(x + 12, RIGHT), y), (RIGHT, y), (RIGHT, y - 12)), theme.TEXT, 3
             ),
@@ -81,18 +78,25 @@ def figures(cast: Cast, progress: float) -> Picture:
 def time_split(cast: Cast, progress: float) -> Picture:
     """An average pass, as bars on one scale."""
     summary, totals = cast.summary, cast.summary.totals
-    routes = totals.routes.most_common(3)
+    routes = sorted(totals.routes.most_common(3), key=lambda item: cast.kind(item[0][0]) != "disk")
+    rest = max(0, totals.stepping - totals.computing - totals.waiting)
     heading = (
         f"Where the time went: {format_time(summary.per_step(totals.stepping))} per {summary.step_noun}, on average"
     )
     picture: Picture = {("split",): Label(heading, MARGIN, _SPLIT_TOP - 56, Type.HEADING + 4, bold=True)}
-    scale = (RIGHT - LEFT - 330) / max(1, totals.computing, totals.waiting, *(time for _, time in routes))
+    if cast.tiers["gpu"].emulated:
+        caveat = "measured with the GPU emulated in RAM"
+        picture["split", "caveat"] = Label(caveat, RIGHT, _SPLIT_TOP - 54, Type.LABEL, theme.MUTED, align=1)
+    scale = (RIGHT - LEFT - 330) / max(1, totals.computing, totals.waiting, rest, *(time for _, time in routes))
     rows = [("Computing", totals.computing, theme.COMPUTING), ("Waiting", totals.waiting, theme.WAITING)]
     rows += [(route_name(cast, route), time, theme.TRANSIT) for route, time in routes]
+    rows.append(("Between layers", rest, theme.OUTLINE))
     left, y, offset = LEFT + 30, float(_SPLIT_TOP), 0.0
     for name, time, color in rows:
         is_route = color == theme.TRANSIT
-        box = Box(left + offset, y, time * scale * ease(progress), _SPLIT_HEIGHT - 14 * is_route, color, radius=4)
+        box = Box(
+            left + offset * is_route, y, time * scale * ease(progress), _SPLIT_HEIGHT - 14 * is_route, color, radius=4
+        )
         if color == theme.WAITING:
             box = replace(box, fill=theme.mix(theme.PANEL, color, 0.2), stroke=color if time else None)
             picture["split", name, "hatch"] = Hatch(box.x, y + 1, box.width, box.height - 2, color)

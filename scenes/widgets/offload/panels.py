@@ -7,11 +7,11 @@ from scenes.widgets.offload.floor import PANEL_LEFT
 from scenes.widgets.shapes import Box, Label, Picture
 from scenes.widgets.theme import RIGHT, Type
 from scenes.widgets.typesetting import width_of, wrap
-from simulator.trace.quantities import format_bytes, format_share, printable
+from simulator.trace.quantities import counted, format_bytes, format_share, printable
 from simulator.trace.replay import State, Totals
 
-_TEXT_BOX = Box(PANEL_LEFT, 366, RIGHT - PANEL_LEFT, 120, theme.PANEL, radius=10, z=-1)
-_LINES, _LEADING, _INSET = 3, 35, 20
+_TEXT_BOX = Box(PANEL_LEFT, 372, RIGHT - PANEL_LEFT, 128, theme.PANEL, theme.OUTLINE, 1.5, radius=10, z=-1)
+_LINES, _LEADING, _INSET = 2, 36, 20
 _TAIL = 240  # characters: more than the lines can hold
 
 
@@ -31,11 +31,13 @@ def counters(totals: Totals) -> Picture:
 
 def text_so_far(cast: Cast, state: State) -> Picture:
     """The prompt in grey and what was generated in white; only the last lines of a long text."""
+    x, y = _TEXT_BOX.x + _INSET, _TEXT_BOX.y + 64
     picture: Picture = {("text",): _TEXT_BOX}
-    x, y = _TEXT_BOX.x + _INSET, _TEXT_BOX.centre[1] - _LEADING
     if not cast.summary.tokens:
-        done = f"{state.steps_done} of {len(cast.steps)} passes done"
-        return picture | {("text", "passes"): Label(done, x, y + _LEADING, Type.LABEL)}
+        done = f"{state.steps_done} of {counted(len(cast.steps), 'pass')} done"
+        return picture | {("text", "passes"): Label(done, x, y, Type.LABEL)}
+    heading = f"Prompt + {counted(len(state.tokens), 'new token')}" if state.tokens else "Prompt"
+    picture["text", "heading"] = Label(heading, x, y - 38, color=theme.FAINT)
     prompt = printable(state.prompt[-_TAIL:])
     text = prompt + printable("".join(state.tokens))
     # Dropping whole blocks of old text, not single characters, keeps the line breaks from jittering.

@@ -148,6 +148,8 @@ class OffloadStage:
 
     def _meanings(self, shot: Shot) -> Iterator[Meaning]:
         parts, streams = shot.parts, bool(self.cast.streams)
+        if parts & (Part.SKELETON | Part.STRIP):
+            yield Meaning("no weights", theme.FAINT, "empty")
         if Part.DISK in parts:
             yield Meaning("weights on disk", theme.STORED)
         if Part.MODEL_BAR in parts:

@@ -10,13 +10,15 @@ from scenes.widgets.key import row_title
 from scenes.widgets.shapes import Box, Label, Line, Picture, dimmed, faded, staggered
 from scenes.widgets.theme import LEFT, RIGHT, Type
 from scenes.widgets.typesetting import first_fitting, width_of
+from simulator.trace.quantities import counted
 from simulator.trace.replay import State
 
 TOP, HEIGHT = 140, 56
 _CENTRE_STAGE_TOP, _CENTRE_STAGE_HEIGHT = 400, 170
 _RAIL_Y = TOP + HEIGHT + 18
 _NAME_PADDING, _NUMBER_PADDING = 26, 12
-_WIDEST_NUMBERED = 150
+_WIDEST_NUMBERED = 200
+_NARROWEST_DASHED = 50  # dashes any closer to a label look like part of it
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,9 @@ class Strip:
         while (cells := _cells(cast, per_cell)) is None:
             per_cell += max(1, per_cell // 8)
         self.cells = cells
+        numbered = [cell for cell in cells if cell.layers[0].number is not None]
+        roomy = all(width_of(cell.label, Type.LABEL) + 22 <= cell.box.width for cell in numbered)
+        self._number_size = Type.LABEL if roomy else Type.SMALL
         self._stretches = {
             layer.name: (cell.box.x + cell.box.width * index / len(cell.layers), cell.box.width / len(cell.layers))
             for cell in cells
@@ -69,7 +74,21 @@ class Strip:
             ("way",): Line(((start + left, y), (max(start + left + 40, end - right), y)), theme.FAINT, arrow=True),
             ("way", "out"): Label(words[1], max(end, start + left + right + 40), y, Type.LABEL, theme.MUTED, align=1),
         }
-        return picture | faded(way, staggered(progress, 1, 2))
+        return picture | faded(way | self._glosses(top - 22), staggered(progress, 1, 2))
+
+    def _glosses(self, y: float) -> Picture:
+        """Says what the named layers at either end of a text model are for."""
+        runs = [list(run) for _, run in groupby(self.cells, key=lambda cell: cell.layers[0].number is None)]
+        if not self._cast.summary.tokens or len(runs) != 3 or runs[0][0].layers[0].number is not None:
+            return {}
+        stacked = counted(sum(len(cell.layers) for cell in runs[1]), "numbered layer")
+        picture: Picture = {}
+        for index, (run, text) in enumerate(zip(runs, ("read the text", stacked, "score tokens"), strict=True)):
+            left, right = run[0].box.x, run[-1].box.right
+            picture["gloss", index] = Line(((left, y + 10), (left, y), (right, y), (right, y + 10)), theme.FAINT)
+            x = left + (right - left) * index / 2
+            picture["gloss", index, "label"] = Label(text, x, y - 28, Type.LABEL, theme.MUTED, index / 2)
+        return picture
 
     def input_marker(self, state: State) -> Picture:
         """A dot under the layer that the input has reached. It moves only while a layer computes."""
@@ -110,13 +129,15 @@ class Strip:
                 theme.TEXT,
             )
         else:
-            box, color = replace(box, stroke=theme.FAINT, dashed=True), theme.MUTED
+            box, color = (
+                replace(box, stroke=theme.FAINT, stroke_width=1.5, dashed=box.width > _NARROWEST_DASHED),
+                theme.MUTED,
+            )
         text = cell.label if shown is cell.layers else shown[0].label
         picture: Picture = {("cell", tuple(layer.name for layer in cell.layers)): box}
-        for size in (Type.LABEL, Type.SMALL):
-            if first_fitting([cell.label], box.width - (22 if size == Type.LABEL else 4), size):
-                picture["cell", index, "label"] = Label(text, *box.centre, size, color, 0.5, bold=bool(running))
-                break
+        size = Type.SMALL if cell.layers[0].number is None else self._number_size
+        if first_fitting([cell.label], box.width - 4, size):
+            picture["cell", index, "label"] = Label(text, *box.centre, size, color, 0.5, bold=bool(running))
         return picture
 
     def _is_stalled(self, layer: Layer, state: State) -> bool:

@@ -67,7 +67,7 @@ def _frame(floor: Floor, kind: str, index: int, shelf: Shelf) -> Picture:
     if shelf.cut_short:
         picture["frame", kind, "more"] = Label("…", frame.right + 10, frame.centre[1] - 6, Type.HEADING, theme.MUTED)
     if kind == "disk" and shelf.name:
-        options = [printable(shelf.name, 80), f"shard {index + 1}", str(index + 1)]
+        options = [printable(shelf.name, 80), f"shard {index + 1}"]
         if text := first_fitting(options, room.width - 8, Type.SMALL):
             picture["file", index] = Label(text, frame.centre[0], frame.bottom + 20, color=theme.FAINT, align=0.5)
     return picture

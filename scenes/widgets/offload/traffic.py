@@ -6,8 +6,10 @@ from scenes.storyboards.offload.cast import Cast
 from scenes.widgets import theme
 from scenes.widgets.offload.blocks import Seat, block, ring
 from scenes.widgets.offload.floor import BLOCK_HEIGHT, PADDING, ROW_TOPS, Floor
-from scenes.widgets.shapes import Box, Line, Picture, Point, along, corridor, ease, faded
+from scenes.widgets.shapes import Box, Label, Line, Picture, Point, along, corridor, ease, faded
+from scenes.widgets.typesetting import first_fitting
 from simulator.trace.events import Evict, Transfer
+from simulator.trace.quantities import number_ranges
 from simulator.trace.replay import State
 
 _CORRIDOR = (ROW_TOPS["cpu"] - ROW_TOPS["gpu"]) / 2
@@ -55,6 +57,8 @@ def flow(cast: Cast, floor: Floor, state: State, transfers: list[Transfer], elap
             sources.append(floor.box(state, src, unit))
             targets.append(floor.box(state, dst, unit))
     picture: Picture = {}
+    for dst in dict.fromkeys(dst for _, dst, _ in streams if transfers[0].reason != "place"):
+        picture |= _busy_slot(cast, floor, dst, [t.unit for t in transfers if cast.kind(t.dst) == dst])
     for (src, dst, at_home), (sources, targets) in streams.items():
         target = _around(targets)
         source = _around(sources)
@@ -64,8 +68,17 @@ def flow(cast: Cast, floor: Floor, state: State, transfers: list[Transfer], elap
             source = max(_stretches(sources), key=lambda box: box.width)
         route = _route(source, target, BLOCK_HEIGHT / 2 + PADDING)
         picture["flow", src, dst, at_home] = Line(route, theme.TRANSIT, 3.5, elapsed * _FLOW_SPEED, arrow=True, z=2)
-        if transfers[0].reason != "place":
-            picture["flow", dst] = replace(target, fill=theme.TRANSIT, stroke=theme.PANEL, stroke_width=3, z=2)
+    return picture
+
+
+def _busy_slot(cast: Cast, floor: Floor, kind: str, units: list[str]) -> Picture:
+    """The slot, steadily lit, named for the layers that take turns in it."""
+    box = floor.slot(kind, max(map(cast.size, units)))
+    picture: Picture = {("flow", kind): replace(box, fill=theme.TRANSIT, stroke=theme.PANEL, stroke_width=3, z=2)}
+    numbers = [cast.number(unit) for unit in cast.major(units)]
+    ranges = ", ".join(number_ranges(number for number in numbers if number is not None))
+    if None not in numbers and first_fitting([ranges], box.width - 8, theme.Type.SMALL, bold=True):
+        picture["flow", kind, "label"] = Label(ranges, *box.centre, color=theme.INK, align=0.5, bold=True)
     return picture
 
 

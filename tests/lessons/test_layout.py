@@ -1,0 +1,91 @@
+from collections import defaultdict
+
+import numpy as np
+import pytest
+from manim import Camera
+
+import tracereel
+from scenes.offload import Offload
+from scenes.storyboards.beats import TRANSITION
+from scenes.widgets import theme
+from scenes.widgets.shapes import Box, Label
+from scenes.widgets.typesetting import outline
+from tests.lessons.screen import Screen, layout_faults, moments
+from tests.recordings import RECORDINGS
+
+pytestmark = pytest.mark.usefixtures("manim_config")
+
+
+@pytest.fixture
+def scene(recording, request):
+    return Offload(tracereel.read(recording(getattr(request, "param", "toy"))).run())
+
+
+@pytest.mark.parametrize("scene", RECORDINGS, indirect=True)
+def test_every_beat_is_laid_out_cleanly(scene):
+    faults = {
+        (beat.caption, fault)
+        for beat, progress, screen in moments(scene, shares=(0.3, 0.7))
+        for fault in layout_faults(screen, at_rest=progress is None)
+    }
+    assert not faults
+
+
+@pytest.mark.parametrize(
+    ("label", "fault"),
+    [
+        (Label("second", 120, 105), "overlaps"),
+        (Label("second", 1900, 500), "leaves the frame"),
+        (Label("second", 500, 500, size=20), "20 px"),
+        (Label("second", 500, 500, color=theme.OUTLINE), "contrast"),
+    ],
+)
+def test_the_layout_check_finds_each_fault(scene, label, fault):
+    scene.canvas.present({("a",): Label("first", 100, 100), ("b",): label})
+    (found,) = layout_faults(Screen(scene))
+    assert fault in found
+
+
+@pytest.mark.parametrize("scene", RECORDINGS, indirect=True)
+def test_captions_can_be_read_and_the_lesson_is_short(scene):
+    storyboard = scene.stage.storyboard
+    assert storyboard.seconds <= 150
+    assert all(beat.seconds - TRANSITION >= len(beat.caption) / 15 - 1e-6 for beat in storyboard.beats)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scene", ["gpt2", "smollm2", "deep", "no_cpu"], indirect=True)
+def test_nothing_flashes_more_than_three_times_a_second(scene):
+    """A flash is a box lighting up, in the copying, computing or waiting colour, at a place where it was dark."""
+    lit_before, onsets = set(), defaultdict(list)
+    for take in scene.takes():
+        for frame in range(round(take.beat.seconds * 30)):
+            lit = {
+                (round(shape.x), round(shape.y), color)
+                for key, shape in scene.stage.draw(take.beat, frame / 30).items()
+                if isinstance(shape, Box) and key[0] != "flying"
+                for color in {shape.fill, shape.stroke} & {theme.TRANSIT, theme.COMPUTING, theme.WAITING}
+            }
+            for place in lit - lit_before:
+                onsets[place].append(take.start + frame / 30)
+            lit_before = lit
+    assert any(len(times) > 3 for times in onsets.values())
+    assert all(b - a >= 1 for times in onsets.values() for a, b in zip(times, times[3:], strict=False))
+
+
+def test_repainting_gives_the_stock_cameras_pixels(scene):
+    stock = Camera(background_color=scene.camera.background_color)
+    for take in scene.takes():
+        for elapsed in (0.2, take.beat.seconds * 0.5, take.beat.seconds * 0.52):
+            take.show(elapsed)
+            for camera in (stock, scene.camera):
+                camera.reset()
+                camera.capture_mobjects([scene.canvas])
+            assert np.abs(stock.pixel_array.astype(np.int16) - scene.camera.pixel_array).max() == 0
+
+
+@pytest.mark.parametrize("text", ["你好", "😀", "مرحبا", "<b>&amp;", "e\u0301"])
+def test_any_text_has_an_outline_on_its_line(text):
+    drawn = outline(text)
+    assert drawn.width > 0.3
+    assert -0.7 < drawn.points[:, 1].min() < drawn.points[:, 1].max() < 1.4

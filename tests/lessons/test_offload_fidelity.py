@@ -1,0 +1,157 @@
+"""What the Manim objects show must equal a replay of the trace that the scene has no hand in."""
+
+import dataclasses
+import re
+from collections import Counter
+
+import pytest
+
+import tracereel
+from scenes.offload import Offload
+from scenes.storyboards.offload.shots import Part
+from scenes.widgets import theme
+from scenes.widgets.offload import floor
+from simulator.sizes import parse_size
+from simulator.trace.events import Copy, Evict, File, Step, Wait
+from simulator.trace.quantities import format_bytes, format_share
+from simulator.trace.replay import Replay
+from tests.lessons.screen import moments
+from tests.recordings import RECORDINGS
+
+pytestmark = pytest.mark.usefixtures("manim_config")
+
+
+def check_tiers(run, state, screen, scales):
+    stored = Counter()
+    for file in run.select(File):
+        stored.update(file.units)
+    frames = [seen for seen in screen.named("frame") if seen.text is None]
+    shown = {frame.key[1]: set() for frame in frames}
+    disk_width = 0
+    for block in screen.named("block"):
+        (tier,) = {frame.key[1] for frame in frames if frame.encloses(block)}
+        units = block.key[-1]
+        shown[tier].update(units)
+        if tier == "disk":
+            disk_width += block.width
+        else:
+            scales.append(block.width / sum(run.units[unit].bytes for unit in units))
+        if label := screen.text("label", *block.key):
+            numbers = [unit.rpartition(".")[2] for unit in (units[0], units[-1])]
+            assert not label[0].isdigit() or label == "–".join(dict.fromkeys(numbers))
+    for tier, units in shown.items():
+        assert units == {unit for unit in state.held[tier] if state.usable(unit, tier)}, f"the units in {tier}"
+        if tier != "disk":
+            used, capacity = screen.text("row", tier, "detail").split(" / ")
+            assert capacity == format_bytes(run.tiers[tier].capacity)
+            assert parse_size(used if "B" in used else used + capacity.split()[1]).of(0) == pytest.approx(
+                state.used[tier], rel=0.05
+            )
+            frame = screen.items["frame", tier, 0]
+            if ("frame", tier, "more") not in screen.items:
+                scales.append((frame.width - 2 * floor.PADDING) / run.tiers[tier].capacity)
+    if disk_width:
+        scales.append(disk_width / stored.total())
+    if "gpu" in shown:
+        flying = {(seen.key[-1][0], seen.key[1]) for seen in screen.named("flying")}
+        assert flying == {(transfer.unit, transfer.dst) for transfer in state.transfers}
+        green = {unit for seen in screen.named("block") if seen.is_filled(theme.COMPUTING) for unit in seen.key[-1]}
+        green |= {seen.key[1] for seen in screen.named("running")}
+        assert green == {unit for compute in state.computes for unit in compute.units}
+
+
+def clipped(spans, start, end):
+    return sum(max(0, min(span.end, end) - max(span.t, start)) for span in spans)
+
+
+def check_counters(run, t, screen):
+    """Counted from the raw events, so that a fault in the replay's sums shows too."""
+    steps, waits = run.select(Step), run.select(Wait)
+    copies = [copy for copy in run.select(Copy) if copy.reason == "demand" and copy.dst == "gpu"]
+    if shown := screen.text("figure", "copied"):
+        assert shown == format_bytes(sum(copy.bytes for copy in copies if copy.end <= t))
+        assert screen.text("figure", "waiting") == format_share(clipped(waits, 0, t) / max(1, clipped(steps, 0, t)))
+    if shown := screen.text("figure", "per step"):
+        assert shown == format_bytes(sum(copy.bytes for copy in copies if copy.end <= steps[-1].end) / len(steps))
+    if shown := screen.text("split", "Waiting", "value"):
+        assert shown.endswith(" " + format_share(clipped(waits, 0, steps[-1].end) / clipped(steps, 0, t)))
+    if screen.text("text", "heading"):
+        made = "".join(seen.text for seen in screen.named("text") if seen.key[-1] == "made")
+        tokens = "".join(step.token for step in steps if step.end <= t)
+        assert bool(made) == bool(tokens)
+        assert re.sub(r"\s", "", tokens).endswith(re.sub(r"[\s¶]", "", made))
+
+
+def check_timeline(run, shot, t, screen):
+    start, end = shot.axis
+    lane = screen.items["lane", "Compute"]
+    assert screen.items["playhead",].left == pytest.approx(lane.left + lane.width * (t - start) / (end - start))
+    if t >= end or not screen.text("timeline", "note"):
+        hatched = [screen.items[key[:-1]] for key in screen.items if key[0] == "bar" and key[-1] == "hatch"]
+        bars = [seen for seen in screen.named("bar") if seen.text is None and seen.key[-1] != "hatch"]
+        waits = [bar for bar in bars if bar in hatched or bar.is_filled(theme.mix(theme.PANEL, theme.WAITING, 0.2))]
+        copies = [bar for bar in bars if bar.is_filled(theme.TRANSIT)]
+        for drawn, spans in ((waits, run.select(Wait)), (copies, run.select(Copy))):
+            expected = lane.width * clipped(spans, start, t) / (end - start)
+            assert sum(bar.width for bar in drawn) == pytest.approx(expected, abs=0.01)
+
+
+def check_fidelity(scene, run):
+    replay, scales, checked = Replay(run), [], Part.NOTHING
+    for beat, progress, screen in moments(scene, shares=(0.25, 0.5, 0.75)):
+        shot = beat.shot
+        t = shot.end if progress is None else shot.time(progress)
+        if progress is None or shot.slowdown:
+            check_counters(run, t, screen)
+        if progress is None or not shot.lapse:
+            check_tiers(run, replay.at(t), screen, scales)
+        if progress is None:
+            assert not screen.named("ghost") + screen.named("flow")
+        if Part.TIMELINE in shot.parts:
+            check_timeline(run, shot, t, screen)
+        if shot.slowdown and shot.end > shot.start:
+            words, factor = re.search(r"(slowed|sped up|real time) ?([\d,.]*)", screen.text("speed")).groups()
+            factor = float(factor.replace(",", "") or 1) ** (-1 if words == "sped up" else 1)
+            assert factor == pytest.approx(beat.motion * 1e9 / (shot.end - shot.start))
+        if room := screen.items.get(("room",)):
+            weights = sum(seen.width for seen in screen.named("weights"))
+            assert room.width / weights == pytest.approx(
+                run.tiers["gpu"].capacity / sum(u.bytes for u in run.units.values())
+            )
+        assert "GPU emulated in RAM" in screen.text("conditions")
+        checked |= shot.parts
+    assert Part.GPU | Part.DISK | Part.GPU_BAR in checked
+    assert max(scales) == pytest.approx(min(scales), rel=1e-6), "one scale for all tiers"
+
+
+@pytest.mark.parametrize("name", RECORDINGS)
+def test_every_beat_shows_what_the_trace_says(recording, name):
+    check_fidelity(Offload(tracereel.read(recording(name)).run()), tracereel.read(recording(name)).run())
+
+
+@pytest.mark.parametrize("tier", ["gpu", "cpu"])
+def test_a_scene_that_skips_one_eviction_is_caught(recording, tier):
+    run = tracereel.read(recording("toy")).run()
+    scene = Offload(run)
+    skipped = next(eviction for eviction in run.select(Evict) if eviction.tier == tier)
+    scene.stage._replay = Replay(
+        dataclasses.replace(run, events=[event for event in run.events if event is not skipped])
+    )
+    with pytest.raises(AssertionError, match=f"the units in {tier}"):
+        check_fidelity(scene, run)
+
+
+def test_a_canvas_that_leaves_an_evicted_block_on_screen_is_caught(recording):
+    run = tracereel.read(recording("toy")).run()
+    scene, left_behind = Offload(run), {}
+    show = scene.canvas.present
+
+    def show_without_removing(picture):
+        if ("frame", "gpu", 0) in picture:
+            left_behind.update({key: shape for key, shape in picture.items() if key[:2] == ("block", "gpu")})
+            picture = picture | left_behind
+        show(picture)
+
+    scene.canvas.present = show_without_removing
+    with pytest.raises(AssertionError, match="the units in gpu"):
+        check_fidelity(scene, run)

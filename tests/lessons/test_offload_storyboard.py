@@ -1,0 +1,59 @@
+"""The captions claim only what happened."""
+
+import pytest
+
+import tracereel
+from scenes.publishing.captions import webvtt
+from scenes.storyboards.offload import offload_storyboard
+from scenes.storyboards.offload.cast import Cast
+from tests.trace import by_hand
+
+CHAPTERS = ["problem", "skeleton", "checkpoint", "plan", "token", "time-lapse", "verdict"]
+
+
+def storyboard_of(trace):
+    return offload_storyboard(Cast(trace.run()))
+
+
+def captions_of(trace):
+    return " ".join(beat.caption for beat in storyboard_of(trace).beats)
+
+
+@pytest.mark.parametrize(
+    ("name", "said", "unsaid"),
+    [
+        (
+            "gpt2",
+            ["498 MB", "only 256 MB", "one file", "Layers 0 and 1", "layers 2–4", "layers 5–11", "same 284 MB"],
+            [],
+        ),
+        ("deep", ["5 files, called shards"], ["share"]),
+        ("fits", ["whole model fits", "Nothing was streamed"], ["slot", "dropped", "has to wait", "CPU"]),
+        ("no_cpu", ["no CPU budget", "from disk into the slot"], ["CPU RAM"]),
+        ("nothing_resident", ["All the layers will take turns", "another dtype"], ["run at once"]),
+        ("loaded_earlier", ["loaded before the recording"], ["token", "skeleton"]),
+        ("killed", ["breaks off"], []),
+        ("failed", ["failed before a whole pass"], ["price"]),
+    ],
+)
+def test_captions_follow_the_run(recording, name, said, unsaid):
+    captions = captions_of(tracereel.read(recording(name)))
+    assert [words for words in said if words not in captions] == []
+    assert [words for words in unsaid if words in captions] == []
+
+
+def test_chapters_that_did_not_happen_are_skipped(recording):
+    for name, expected in (("toy", CHAPTERS), ("failed", [*CHAPTERS[:4], "verdict"])):
+        assert [chapter.name for chapter in storyboard_of(tracereel.read(recording(name))).chapters] == expected
+
+
+def test_the_verdict_turns_with_the_timings(tmp_path):
+    assert "computing, not copying" in captions_of(by_hand.read(tmp_path, {"run a": {"dur": 45}}))
+    slow_disk = {"run a": {"dur": 1}, "stage": {"t": 101, "dur": 19}, "wait": {"t": 101, "dur": 29}}
+    assert "was copying, above all from disk" in captions_of(by_hand.read(tmp_path, slow_disk))
+
+
+def test_users_text_stays_text_in_the_captions_file(tmp_path):
+    changes = {"run": {"settings": {"model": "<b> & -->\n\nx"}}}
+    captions = webvtt(storyboard_of(by_hand.read(tmp_path, changes)))
+    assert "&lt;b&gt; &amp; --&gt;¶¶x has 200 B" in captions

@@ -1,0 +1,64 @@
+"""Models for the tests: real ones from the Hub, and small seeded ones built from a config."""
+
+import os
+import shutil
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, LlamaConfig
+
+from simulator.errors import InputError
+from simulator.offloading.sources import locate
+
+GPT2 = "openai-community/gpt2"
+DISTILGPT2 = "distilbert/distilgpt2"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def hub_folder(name):
+    """Skips the test when working offline, but never in CI."""
+    try:
+        return locate(name).folder
+    except InputError as error:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(str(error))
+
+
+def llama_config(layers=4, width=64, **overrides):
+    sizes = {"vocab_size": 256, "intermediate_size": 2 * width, "num_attention_heads": 2} | overrides
+    return LlamaConfig(num_hidden_layers=layers, hidden_size=width, eos_token_id=None, bos_token_id=None, **sizes)
+
+
+def save_model(folder, config, auto_class=AutoModelForCausalLM, **save_options):
+    """Saves seeded weights, with the toy's byte tokenizer and its taste for letters."""
+    torch.manual_seed(0)
+    model = auto_class.from_config(config)
+    toy = locate("toy").folder
+    if model.can_generate():
+        model.generation_config.suppress_tokens = type(model.generation_config).from_pretrained(toy).suppress_tokens
+    model.save_pretrained(folder, **save_options)
+    for path in toy.glob("tokenizer*"):
+        shutil.copy(path, folder)
+    return folder
+
+
+def reference(folder, auto_class=AutoModelForCausalLM, dtype="auto"):
+    model = auto_class.from_pretrained(folder, dtype=dtype)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.clone()
+    return model
+
+
+def ids(length=6):
+    return torch.arange(65, 65 + length)[None]
+
+
+def generate(model, tokens, prompt=None, **options):
+    prompt = ids() if prompt is None else prompt
+    options = {"do_sample": False, "min_new_tokens": tokens} | options
+    return model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=tokens, **options)
+
+
+def decode_logits(model, tokens=4):
+    return torch.stack(generate(model, tokens, output_logits=True, return_dict_in_generate=True).logits)

@@ -1,0 +1,110 @@
+"""Unlike runs of the real engine, each recorded once per test session."""
+
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from transformers import AutoModel, BertConfig
+
+import tracereel
+from simulator.offloading.tokens import find_tokenizer
+from tests.models import GPT2, SMOLLM2, generate, hub_folder, ids, llama_config, save_model
+
+ROOT = Path(__file__).parent.parent
+AWKWARD_TEXT = "<b>&amp; --> [red]{x}\n\x1b[2J 你好 😀 مرحبا " + "w" * 90
+
+
+def _record(path, model, tokens, prompt="The weights of a large model", **budgets):
+    with tracereel.record(path):
+        loaded = tracereel.load(model, **budgets)
+        tokenizer = find_tokenizer(Path(loaded.name_or_path))
+        generate(loaded, tokens, tokenizer(prompt, return_tensors="pt").input_ids)
+
+
+def gpt2(path):
+    hub_folder(GPT2)
+    _record(path, GPT2, 8, gpu="256MB", cpu="128MB")
+
+
+def smollm2(path):
+    hub_folder(SMOLLM2)
+    _record(path, SMOLLM2, 8)
+
+
+def deep(path):
+    folder = save_model(path.parent / "llama-80-layers", llama_config(layers=80), max_shard_size="3MB")
+    _record(path, folder, 200)
+
+
+def toy(path):
+    _record(path, "toy", 4)
+
+
+def fits(path):
+    _record(path, "toy", 4, gpu="80GB")
+
+
+def no_cpu(path):
+    _record(path, "toy", 4, cpu=0)
+
+
+def nothing_resident(path):
+    """The slot takes the whole budget, a tied table streams twice, and files hold other sizes than memory."""
+    config = llama_config(vocab_size=2048, tie_word_embeddings=True)
+    folder = save_model(path.parent / ("a <b>long & [red]odd name " + "W" * 60), config, max_shard_size="60kB")
+    _record(path, folder, 3, AWKWARD_TEXT, gpu=2048 * 64 * 2, cpu="200kB", dtype="bfloat16")
+
+
+def loaded_earlier(path):
+    """No text, and a model that was loaded before the recording began."""
+    config = BertConfig(
+        vocab_size=256, hidden_size=64, num_hidden_layers=6, num_attention_heads=2, intermediate_size=256
+    )
+    model = tracereel.load(save_model(path.parent / "bert", config, AutoModel))
+    with tracereel.record(path):
+        for _ in range(3):
+            model(ids())
+
+
+def failed(path):
+    """An exception in the middle of the first pass."""
+    with suppress(ZeroDivisionError), tracereel.record(path):
+        model = tracereel.load("toy")
+        model.transformer.h[5].mlp.register_forward_hook(lambda *_: 1 / 0)
+        model(ids())
+
+
+def killed(path):
+    stop_mid_run(path, signal.SIGKILL)
+
+
+def stop_mid_run(path, how):
+    """Runs the command, and sends it a signal once it has made a few tokens. Returns its status and stderr."""
+    command = [sys.executable, "-m", "tracereel", "offload", "toy", "--tokens", "990", "-o", path]
+    pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, cwd=ROOT, preexec_fn=_heed_interrupts, **pipes) as process:
+        try:
+            while not (path.exists() and _tokens(path) >= 3):
+                assert process.poll() is None, process.stderr.read()
+                time.sleep(0.05)
+        finally:
+            process.send_signal(how)
+        return process.wait(timeout=60), process.stderr.read()
+
+
+def _heed_interrupts():
+    """A test run that was started in the background hands down an ignored SIGINT."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
+def _tokens(path):
+    return sum(event.type == "step" for event in tracereel.read(path).events)
+
+
+RECORDINGS = {
+    record.__name__: record
+    for record in (gpt2, smollm2, deep, toy, fits, no_cpu, nothing_resident, loaded_earlier, failed, killed)
+}
