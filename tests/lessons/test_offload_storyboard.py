@@ -30,7 +30,7 @@ def captions_of(trace):
         ("deep", ["5 files, called shards"], ["share"]),
         ("fits", ["whole model fits", "Nothing was streamed"], ["slot", "dropped", "has to wait", "CPU"]),
         ("no_cpu", ["no CPU budget", "from disk into the slot"], ["CPU RAM"]),
-        ("nothing_resident", ["All the layers will take turns", "another dtype"], ["run at once"]),
+        ("nothing_resident", ["All the layers will take turns", "another dtype"], ["run right away"]),
         ("loaded_earlier", ["loaded before the recording"], ["token", "skeleton"]),
         ("killed", ["breaks off"], []),
         ("failed", ["failed before a whole pass"], ["price"]),

@@ -127,7 +127,7 @@ def _lead_in(cast: Cast, script: Script, step: Step, visits: list[Visit], first:
     # The stall has begun, but no byte has moved yet.
     stall = first.start - 1
     if ran:
-        caption = "Layers with their weights on the GPU run at once. The chart below records the time."
+        caption = "Layers whose weights are on the GPU run right away. A chart records the time."
         _stretch(script, caption, [visit for visit in visits if visit.start < first.start], stall, seconds=3.6)
     script.now = max(script.now, stall)
     who = subject([first.layer])
