@@ -56,4 +56,4 @@ def test_the_verdict_turns_with_the_timings(tmp_path):
 def test_users_text_stays_text_in_the_captions_file(tmp_path):
     changes = {"run": {"settings": {"model": "<b> & -->\n\nx"}}}
     captions = webvtt(storyboard_of(by_hand.read(tmp_path, changes)))
-    assert "&lt;b&gt; &amp; --&gt;¶¶x has 200 B" in captions
+    assert "run &lt;b&gt; &amp; --&gt;¶¶x on a GPU" in captions

@@ -44,4 +44,9 @@ def _storyboard(cast: Cast, script: Script) -> Storyboard[Shot]:
     conditions += ["random weights"] * bool(settings.get("random_weights"))
     conditions += [_RECORDINGS[cast.run.status]]
     conditions += ["GPU emulated in RAM"] * gpu.emulated
-    return Storyboard(cast.model, conditions, "Sizes count weights only, not activations or the KV cache.", chapters)
+    return Storyboard(
+        cast.model,
+        conditions,
+        "Sizes count the weights only, not the working memory (activations, KV cache).",
+        chapters,
+    )

@@ -7,7 +7,7 @@ from scenes.storyboards.offload.cast import TIER_PHRASES, Cast, Layer, subject
 from scenes.storyboards.offload.shots import Part, Script, round_factor
 from simulator.trace.events import Compute, Evict, Step, Transfer
 from simulator.trace.quantities import format_bytes, format_time, printable
-from simulator.trace.replay import Replay
+from simulator.trace.replay import Replay, Totals
 
 _SHORTEST_COPY = 1.5  # seconds on screen, for a copy that a caption describes
 _LONGEST_SLOW_PART = 4.0
@@ -86,13 +86,21 @@ def remaining_tokens(cast: Cast, script: Script) -> None:
     if copied == {0}:
         caption = f"No later {noun} needs a copy either."
     elif len(copied) == 1:
-        caption = f"The slot keeps nothing, so the same {format_bytes(copied.pop())} is copied again for every {noun}."
+        caption = f"The layers take turns in the slot again: the same {format_bytes(copied.pop())} for every {noun}."
     else:
         caption = f"The slot keeps nothing, so the copying goes on, {noun} after {noun}."
-    if first[0].dur > 1.5 * max(step.dur for step in later):
-        caption += " Later ones are quicker than the first."
     seconds = min(9.0, 3.0 + len(later))
     script.play(caption, end, script.slowdown_for(end, seconds), lapse=True)
+    cold, warm = (_disk_time(cast, replay.between(step.t, step.end)) for step in (first[0], later[-1]))
+    if cold > 2 * warm > 0 and first[0].dur > 1.3 * later[-1].dur:
+        script.hold(
+            f"The first {noun} was slow: reading the file took {cold / warm:.0f}× as long as reading it again.",
+            dimmed=Part.GPU | Part.CPU | Part.COUNTERS | Part.TEXT | Part.STRIP,
+        )
+
+
+def _disk_time(cast: Cast, totals: Totals) -> int:
+    return sum(time for (source, _), time in totals.routes.items() if cast.kind(source) == "disk")
 
 
 def _visits(cast: Cast, step: Step) -> list[Visit]:
@@ -156,7 +164,7 @@ def _narrate(cast: Cast, script: Script, visit: Visit) -> None:
 def _other_route(cast: Cast, script: Script, visit: Visit) -> None:
     route, who = _route(cast, visit), sentence(subject([visit.layer]).text)
     if len(route) > 1:
-        caption = f"{who} lives on disk, so it takes two copies: to CPU RAM first, then to the GPU."
+        caption = f"{who} lives on disk. It is read into the slot in CPU RAM, then copied to the GPU."
     elif route == ["disk"]:
         caption = f"{who} does not fit the slot in CPU RAM, so it comes straight from the file."
     else:

@@ -16,7 +16,7 @@ _PARTS = {"gpu": Part.GPU, "cpu": Part.CPU}
 def problem(cast: Cast, script: Script) -> None:
     size, room = cast.summary.model_bytes, cast.tiers["gpu"].capacity
     script.parts = Part.MODEL_BAR
-    script.hold(f"{cast.model} has {format_bytes(size)} of weights, and needs them on a GPU to run.", motion=1.2)
+    script.hold(f"We want to run {cast.model} on a GPU. It has {format_bytes(size)} of weights.", motion=1.2)
     script.parts |= Part.GPU_BAR
     if room is None:
         script.hold("This GPU was given no limit. What did it have to hold?")
@@ -24,6 +24,8 @@ def problem(cast: Cast, script: Script) -> None:
         script.hold(f"This GPU has room for only {format_bytes(room)}. How can the model run at all?")
     else:
         script.hold(f"This GPU has room for {format_bytes(room)}, so the whole model fits. What happens then?")
+    if cast.tiers["gpu"].emulated:
+        script.hold("Plain RAM stands in for the GPU here: real copies, but not a GPU’s speed.")
 
 
 def skeleton(cast: Cast, script: Script) -> None:

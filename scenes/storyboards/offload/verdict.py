@@ -3,7 +3,7 @@
 from scenes.storyboards.offload.cast import TIER_PHRASES, Cast
 from scenes.storyboards.offload.shots import Part, Script
 from simulator.trace.quantities import counted, format_bytes, format_share
-from simulator.trace.summary import last_moment
+from simulator.trace.replay import Replay, Totals
 
 _ENDINGS = {
     "unfinished": "The recording breaks off",
@@ -21,7 +21,7 @@ def verdict(cast: Cast, script: Script) -> None:
     if ending:
         script.hold(f"{ending} here, after {counted(summary.steps, noun)}.")
 
-    script.now, script.parts = last_moment(cast.run), Part.FIGURES
+    script.now, script.parts = cast.run.last_moment, Part.FIGURES
     size, peak = format_bytes(summary.model_bytes), format_bytes(cast.tiers["gpu"].peak_bytes)
     if not totals.copied:
         script.hold("Nothing was streamed: the weights in use never left the GPU.", motion=1.2)
@@ -29,15 +29,24 @@ def verdict(cast: Cast, script: Script) -> None:
         computing = format_share(totals.computing / max(1, totals.stepping))
         script.hold(f"No layer waited for weights, and {computing} of the time went to computing.", motion=1.2)
         return
-    script.hold(f"So a {size} model ran with at most {peak} on the GPU, by copying layers in as needed.", motion=1.2)
+    script.hold(f"That is offloading: a {size} model ran with at most {peak} on the GPU.", motion=1.2)
     script.parts |= Part.TIME_SPLIT
     waiting = format_share(totals.waiting_share)
     script.hold(
         f"The price is time: {waiting} of it went to waiting for those copies.", motion=1.2, dimmed=Part.FIGURES
     )
     if totals.waiting > totals.computing and totals.routes:
-        source = cast.kind(totals.routes.most_common(1)[0][0][0])
-        cause = f"copying, {'above all ' * (len(totals.routes) > 1)}from {TIER_PHRASES[source]}"
-        script.hold(f"What held this run back most was {cause}.")
+        script.hold(f"What held this run back most was copying{_from_where(cast)}.")
     else:
         script.hold("What held this run back most was still computing, not copying.")
+
+
+def _from_where(cast: Cast) -> str:
+    def slowest(totals: Totals) -> str | None:
+        return next((TIER_PHRASES[cast.kind(source)] for (source, _), _ in totals.routes.most_common(1)), None)
+
+    overall, first = cast.summary.totals, Replay(cast.run).between(cast.steps[0].t, cast.steps[0].end)
+    at_first, later = slowest(first), slowest(overall - first)
+    if at_first and later and at_first != later:
+        return f": from {at_first} at first, later from {later}"
+    return f", {'above all ' * (len(overall.routes) > 1)}from {slowest(overall)}"

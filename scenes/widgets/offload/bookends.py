@@ -20,10 +20,15 @@ def _opening_scale(cast: Cast) -> float:
     return (RIGHT - LEFT) / max(cast.summary.model_bytes, cast.tiers["gpu"].capacity or 0)
 
 
-def model_bar(cast: Cast, progress: float) -> Picture:
+def model_bar(cast: Cast, progress: float, beside_gpu: bool) -> Picture:
     picture = row_title("weights", "Model", format_bytes(cast.summary.model_bytes), _MODEL_TOP + _BAR_HEIGHT / 2)
     sizes = ((unit, cast.size(unit)) for unit in cast.run.units)
-    groups = grouped(cast, seat(sizes, LEFT, _MODEL_TOP, _BAR_HEIGHT, _opening_scale(cast)))
+    scale = _opening_scale(cast) if beside_gpu else (RIGHT - LEFT) / cast.summary.model_bytes
+    groups = grouped(cast, seat(sizes, LEFT, _MODEL_TOP, _BAR_HEIGHT, scale))
+    if (width := cast.summary.model_bytes * scale) < 40:
+        x, y = LEFT + width + 12, _MODEL_TOP + _BAR_HEIGHT / 2
+        picture["sliver",] = Line(((x + 50, y), (x, y)), theme.MUTED, arrow=True)
+        picture["sliver", "label"] = Label("the whole model, on the same scale", x + 64, y, Type.LABEL, theme.MUTED)
     for index, group in enumerate(groups):
         # The blocks are named later, once layers have been introduced.
         unnamed: Picture = {
@@ -56,7 +61,7 @@ def gpu_bar(cast: Cast) -> Picture:
     return picture
 
 
-def figures(cast: Cast, progress: float) -> Picture:
+def figures(cast: Cast, progress: float, alone: bool) -> Picture:
     summary, noun = cast.summary, cast.summary.step_noun
     rows = (
         (
@@ -70,7 +75,9 @@ def figures(cast: Cast, progress: float) -> Picture:
     )
     picture: Picture = {}
     for index, (name, size, meaning, color) in enumerate(rows):
-        drawn = figure(name, format_bytes(size), meaning, WIDTH / 2 + (index - 1) * 570, 262, color, large=True)
+        drawn = figure(
+            name, format_bytes(size), meaning, WIDTH / 2 + (index - 1) * 570, 470 if alone else 262, color, large=True
+        )
         picture |= faded(drawn, staggered(progress, index, len(rows)))
     return picture
 

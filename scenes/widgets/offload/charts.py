@@ -30,10 +30,10 @@ def offload_timeline(cast: Cast, start: int, end: int) -> tuple[Timeline, str | 
         each = -(-len(steps) // _MOST_SUMS)
         bars = list(_sums(cast, [*(step.t for step in steps[::each]), end]))
         noun = cast.summary.step_noun
-        note = f"summed per {noun}" if each == 1 else f"summed per {each} {noun}{'es' if noun == 'pass' else 's'}"
+        note = f"sums per {noun}" if each == 1 else f"sums of {each}"
     elif len(bars := list(_spans(cast, start, end))) > _MOST_BARS:
         bars = list(_sums(cast, [start + (end - start) * i // _MOST_SUMS for i in range(_MOST_SUMS + 1)]))
-        note = "summed over many layers"
+        note = "sums of layers"
     return Timeline(lanes, bars, start, end, _TOP, _BOTTOM), note
 
 

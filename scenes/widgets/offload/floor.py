@@ -7,7 +7,7 @@ from scenes.widgets.offload.blocks import Seat, grouped, seat
 from scenes.widgets.shapes import Box
 from scenes.widgets.theme import LEFT, RIGHT
 from simulator.trace.replay import Replay, State
-from simulator.trace.summary import TierSummary, last_moment
+from simulator.trace.summary import TierSummary
 
 BLOCK_HEIGHT = 60
 PADDING = 6
@@ -30,7 +30,7 @@ class Shelf:
 class Floor:
     def __init__(self, cast: Cast) -> None:
         self._cast = cast
-        final = Replay(cast.run).at(last_moment(cast.run))
+        final = Replay(cast.run).at_end()
         staying = {
             kind: [unit for unit, holding in final.held[tier.name].items() if not holding.passing]
             for kind, tier in cast.tiers.items()

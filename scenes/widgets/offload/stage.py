@@ -53,6 +53,9 @@ class OffloadStage:
             picture |= dimmed(drawn) if part in shot.dimmed else drawn
         if Part.GPU in shot.parts:
             picture |= self._traffic(beat, state, elapsed, racing)
+            for name in [name for name, shape in picture.items() if name[0] == "ghost" and shape.opacity > 0.1]:
+                if getattr(picture.get(label := ("slot", name[1], "label")), "align", 0):
+                    del picture[label]  # It would show through the fading block.
         if Part.TIMELINE in shot.parts or shot.slowdown is not None:
             picture |= speed(shot.slowdown, shot.lapse)
         return picture | key(list(self._meanings(shot)))
@@ -61,7 +64,7 @@ class OffloadStage:
         cast, shot = self.cast, beat.shot
         match part:
             case Part.MODEL_BAR:
-                return bookends.model_bar(cast, arrival)
+                return bookends.model_bar(cast, arrival, beside_gpu=Part.GPU_BAR in shot.parts)
             case Part.GPU_BAR:
                 return bookends.gpu_bar(cast)
             case Part.SKELETON:
@@ -79,10 +82,10 @@ class OffloadStage:
                 timeline, note = self._timeline(*shot.axis)
                 picture = timeline.draw(state.t)
                 if note:
-                    picture["timeline", "note"] = Label(note, theme.MARGIN, timeline.top - 20, color=theme.FAINT)
+                    picture["timeline", "note"] = Label(note, theme.MARGIN, timeline.bottom + 26, color=theme.FAINT)
                 return picture
             case Part.FIGURES:
-                return bookends.figures(cast, arrival)
+                return bookends.figures(cast, arrival, alone=Part.TIME_SPLIT not in shot.parts)
             case Part.TIME_SPLIT:
                 return bookends.time_split(cast, arrival)
         kind = next(kind for kind, tier_part in _TIER_PARTS.items() if tier_part == part)
@@ -149,17 +152,17 @@ class OffloadStage:
     def _meanings(self, shot: Shot) -> Iterator[Meaning]:
         parts, streams = shot.parts, bool(self.cast.streams)
         if parts & (Part.SKELETON | Part.STRIP):
-            yield Meaning("no weights", theme.FAINT, "empty")
+            yield Meaning("not on the GPU" if Part.GPU in parts else "no weights", theme.FAINT, "empty")
         if Part.DISK in parts:
-            yield Meaning("weights on disk", theme.STORED)
+            yield Meaning("on disk", theme.STORED)
         if Part.MODEL_BAR in parts:
             yield Meaning("weights", theme.RESIDENT)
         if Part.GPU in parts:
-            yield Meaning("weights in memory", theme.RESIDENT)
+            yield Meaning("in memory", theme.RESIDENT)
             if streams or (self.cast.placements and Part.TEXT not in parts):
                 yield Meaning("being copied", theme.TRANSIT)
         if Part.TEXT in parts:
-            yield Meaning("the input", theme.TEXT, "dot")
+            yield Meaning("input", theme.TEXT, "dot")
         if Part.TIMELINE in parts:
             yield Meaning("computing", theme.COMPUTING)
             if streams:

@@ -41,7 +41,7 @@ class Strip:
             per_cell += max(1, per_cell // 8)
         self.cells = cells
         numbered = [cell for cell in cells if cell.layers[0].number is not None]
-        roomy = all(width_of(cell.label, Type.LABEL) + 22 <= cell.box.width for cell in numbered)
+        roomy = all(width_of(cell.label, Type.LABEL, bold=True) + 22 <= cell.box.width for cell in numbered)
         self._number_size = Type.LABEL if roomy else Type.SMALL
         self._stretches = {
             layer.name: (cell.box.x + cell.box.width * index / len(cell.layers), cell.box.width / len(cell.layers))
@@ -124,10 +124,7 @@ class Strip:
                 theme.TEXT,
             )
         elif filled:
-            box, color = (
-                replace(box, fill=theme.mix(theme.PANEL, theme.RESIDENT, 0.28), stroke=theme.RESIDENT),
-                theme.TEXT,
-            )
+            box, color = replace(box, fill=theme.RESIDENT), theme.INK
         else:
             box, color = (
                 replace(box, stroke=theme.FAINT, stroke_width=1.5, dashed=box.width > _NARROWEST_DASHED),
@@ -137,7 +134,7 @@ class Strip:
         picture: Picture = {("cell", tuple(layer.name for layer in cell.layers)): box}
         size = Type.SMALL if cell.layers[0].number is None else self._number_size
         if first_fitting([cell.label], box.width - 4, size):
-            picture["cell", index, "label"] = Label(text, *box.centre, size, color, 0.5, bold=bool(running))
+            picture["cell", index, "label"] = Label(text, *box.centre, size, color, 0.5, bold=color == theme.INK)
         return picture
 
     def _is_stalled(self, layer: Layer, state: State) -> bool:
