@@ -2,6 +2,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from hypothesis import settings
 
 from tests.models import llama_config, save_model
@@ -65,3 +66,8 @@ def manim_config(tmp_path):
 
     with tempconfig({"media_dir": str(tmp_path / "media"), "pixel_width": 1920, "pixel_height": 1080}):
         yield
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")

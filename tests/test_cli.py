@@ -10,16 +10,9 @@ import pytest
 
 import tracereel
 from simulator.devices.emulated import EmulatedGpu
+from tests.commands import assert_bad_input
 from tests.recordings import AWKWARD_TEXT
 from tests.trace import by_hand
-
-
-def assert_bad_input(result, *words):
-    errors = [line for line in result.stderr.splitlines() if not line.endswith("...")]
-    assert result.returncode == 2, result.stderr
-    assert len(errors) == 1, result.stderr
-    assert errors[0].startswith("error: ")
-    assert all(word in errors[0] for word in words), errors[0]
 
 
 def test_offload_chooses_budgets_records_and_checks(cli, tmp_path):
@@ -63,6 +56,8 @@ def test_the_smallest_budget_named_works_and_a_byte_less_does_not(cli):
         (["."], ["config.json"]),
         (["run.jsonl"], ["not a folder"]),
         (["toy", "-o", "."], ["Cannot write"]),
+        (["toy", "-o", "traces/"], ["Cannot write", "folder"]),
+        (["toy", "-o", "x" * 300], ["Cannot write", "too long"]),
         (["toy", "-o", "run.jsonl/inside.jsonl"], ["Cannot write"]),
     ],
 )
@@ -91,6 +86,22 @@ def test_a_damaged_folder_is_explained(cli, llama, tmp_path, pattern, content, w
     if content is not None:
         victim.write_bytes(content)
     assert_bad_input(cli("offload", "model"), *words)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"), [("config.json", {"architectures": None}), ("generation_config.json", {"stop_strings": ["x"]})]
+)
+def test_a_folder_that_transformers_accepts_runs(cli, llama, tmp_path, name, changes):
+    path = shutil.copytree(llama, tmp_path / "model") / name
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    assert cli("offload", "model", "--tokens", 2, "--check").returncode == 0
+
+
+def test_a_terminal_without_unicode_gets_the_report(python):
+    result = python(
+        "-m", "tracereel", "inspect", "assets/offload.jsonl", env=os.environ | {"PYTHONIOENCODING": "ascii"}
+    )
+    assert "Audit passed" in result.stdout
 
 
 class EmptyHub(BaseHTTPRequestHandler):

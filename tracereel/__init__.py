@@ -12,16 +12,18 @@ from simulator.errors import TracereelError
 if TYPE_CHECKING:
     from scenes.publishing.render import render
     from simulator.offloading.loading import load
+    from simulator.ranks.recording import record
+    from simulator.sharding.loader import shard
     from simulator.trace.reader import read
-    from simulator.trace.recording import record
 
-__all__ = ["TracereelError", "__version__", "load", "read", "record", "render"]
+__all__ = ["TracereelError", "__version__", "load", "read", "record", "render", "shard"]
 
 _HOMES = {
     "load": "simulator.offloading.loading",
     "read": "simulator.trace.reader",
-    "record": "simulator.trace.recording",
+    "record": "simulator.ranks.recording",
     "render": "scenes.publishing.render",
+    "shard": "simulator.sharding.loader",
 }
 
 

@@ -19,6 +19,7 @@ class Generation:
 
     ids: torch.Tensor
     tokens: int
+    tokenizer: Any
 
     @classmethod
     def checked(cls, prepared: Prepared, prompt: str, tokens: int) -> "Generation":
@@ -40,12 +41,17 @@ class Generation:
         length, limit = ids.shape[1], getattr(model.config, "max_position_embeddings", None)
         if length == 0:
             raise InputError("The prompt is empty. Give --prompt some text to continue.")
+        if (largest := int(ids.max())) >= (rows := len(model.get_input_embeddings().get_parameter("weight"))):
+            raise InputError(
+                f"The prompt has token {largest}, but {name} has embeddings for only {rows}. "
+                "Its tokenizer and its weights do not belong together."
+            )
         if limit is not None and length + tokens > limit:
             raise InputError(
                 f"{name} handles {limit} tokens, but the prompt has {length} and {tokens} more were asked for. "
                 "Shorten --prompt or lower --tokens."
             )
-        return cls(ids, tokens)
+        return cls(ids, tokens, tokenizer)
 
     def run(self, model: Any, on_token: Callable[[], None], keep_logits: bool) -> tuple[torch.Tensor, ...]:
         with quiet_transformers():
@@ -53,6 +59,7 @@ class Generation:
                 self.ids,
                 attention_mask=torch.ones_like(self.ids),
                 max_new_tokens=self.tokens,
+                tokenizer=self.tokenizer,
                 do_sample=False,
                 num_beams=1,
                 output_logits=keep_logits,

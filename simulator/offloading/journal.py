@@ -66,7 +66,7 @@ class Journal:
             self._introduced_to, self._run = recorder, recorder.new_run()
             events, now = list(self._describe()), recorder.now()
             for event in events:
-                event.t, event.run = now, self._run
+                event.t, event.run, event.rank = now, self._run, recorder.rank
             recorder.write(events)
         recorder.begin_work(self._run)
 
@@ -79,5 +79,5 @@ class Journal:
             t = self._device.time_of(start)
             if end is not None:
                 fields["dur"] = self._device.time_of(end) - t
-            events.append(event_type(t=t - self._recorder.origin, run=self._run, **fields))
+            events.append(event_type(t=t - self._recorder.origin, run=self._run, rank=self._recorder.rank, **fields))
         self._recorder.write(events)

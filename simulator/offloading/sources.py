@@ -3,9 +3,11 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationError
+from huggingface_hub.utils.tqdm import tqdm
 
 from simulator.errors import InputError
 
@@ -20,6 +22,13 @@ class Source:
     random_weights: bool = False
 
 
+class _PatientBar(tqdm):
+    """Shows only for a download that takes a while, and so not for a model that is cached."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs | {"delay": 1.0})  # type: ignore[no-untyped-call]
+
+
 def locate(model: str | os.PathLike[str]) -> Source:
     """`toy`, else a local folder, else a Hub name, which is downloaded unless it is cached."""
     if model == "toy":
@@ -28,12 +37,13 @@ def locate(model: str | os.PathLike[str]) -> Source:
         return Source("toy", toy_folder(), random_weights=True)
     path = Path(os.path.expanduser(model))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
     if model and os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on an overlong name)
-        return Source(path.resolve().name, path)
+        return Source(path.resolve().name, path.absolute())
     if os.path.lexists(path) and model:
         raise InputError(f"{model} is not a folder. Give the folder that holds config.json and the weights.")
     name = os.fspath(model)
     try:
-        return Source(name, Path(snapshot_download(name, allow_patterns=_HUB_FILES, ignore_patterns=["*/*"])))
+        folder = snapshot_download(name, allow_patterns=_HUB_FILES, ignore_patterns=["*/*"], tqdm_class=_PatientBar)
+        return Source(name, Path(folder))
     except HFValidationError:
         raise InputError(f"There is no folder {name!r}, and it is not a Hub name. {_WAYS_OUT}") from None
     except Exception as error:  # The Hub client lets its HTTP library's errors through.

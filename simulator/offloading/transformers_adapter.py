@@ -9,7 +9,16 @@ from typing import Any
 import torch
 import transformers
 from torch import nn
-from transformers import AutoConfig, AutoModel, GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_MASKED_LM_MAPPING,
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.utils import logging
@@ -54,7 +63,8 @@ def build_skeleton(
     """The model as `from_pretrained` would build it, with every checkpoint tensor still on the meta device."""
     stored_dtypes = (stored.view.dtype for stored in checkpoint.tensors.values() if stored.view.is_floating_point())
     dtype = dtype or config.dtype or next(stored_dtypes, torch.float32)  # type: ignore[assignment]
-    cls = auto_class or getattr(transformers, (config.architectures or [""])[0], AutoModel)
+    unnamed = AutoModelForCausalLM if _is_decoder_only(config) else AutoModel
+    cls = auto_class or getattr(transformers, (config.architectures or [""])[0], unnamed)
     build = cls._from_config if issubclass(cls, PreTrainedModel) else cls.from_config
     try:
         with torch.device("meta"):
@@ -80,6 +90,15 @@ def build_skeleton(
             raise InputError(f"Cannot use {folder / 'generation_config.json'}: {first_line(error)}") from error
     model.eval()
     return model
+
+
+def _is_decoder_only(config: PreTrainedConfig) -> bool:
+    kind = type(config)
+    return (
+        kind in MODEL_FOR_CAUSAL_LM_MAPPING
+        and kind not in MODEL_FOR_MASKED_LM_MAPPING
+        and not config.is_encoder_decoder
+    )
 
 
 def match_checkpoint(model: PreTrainedModel, checkpoint: Checkpoint) -> dict[str, Stored]:

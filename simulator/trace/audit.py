@@ -3,7 +3,8 @@
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 
-from simulator.trace.events import Compute, Event, Evict, File, Module, Slot, Transfer, Unit, Wait
+from simulator.trace.events import Compute, Event, Evict, File, Module, Slot, Tier, Transfer, Unit, Wait
+from simulator.trace.loader_audit import LoaderAudit
 from simulator.trace.replay import Replay, State
 from simulator.trace.trace import Run
 
@@ -24,8 +25,10 @@ class Finding:
 def audit(run: Run) -> list[Finding]:
     findings = []
     declared: set[tuple[str, str]] = set()
+    loaders = LoaderAudit(run)
     for event, state in Replay(run).walk():
-        problems = list(_name_problems(run, event, declared)) or _physics_problems(run, event, state)
+        problems = [*_name_problems(run, event, declared)] or [*_physics_problems(run, event, state)]
+        problems += loaders.problems(event, state)
         findings += [Finding(rule, event.line, message, rule != "over-budget") for rule, message in problems]
     return findings
 
@@ -82,9 +85,11 @@ def _physics_problems(run: Run, event: Event, state: State) -> Iterator[Problem]
             elif event.reason != "writeback":
                 yield "already-held", f"{event.unit} is copied to {event.dst}, which already holds it"
         case Compute():
-            for unit in event.units:
+            for unit in dict.fromkeys([*event.units, *run.modules[event.module].units]):
                 if not state.usable(unit, event.tier):
                     yield "residency", f"{event.module} runs in {event.tier} without {unit}"
+        case Slot():
+            yield from _slot_overrun(run.tiers[event.tier], event, state)
         case Evict():
             if event.unit not in state.held[event.tier]:
                 yield "not-held", f"{event.unit} is evicted from {event.tier}, which does not hold it"
@@ -98,6 +103,13 @@ def _overrun(run: Run, state: State, unit: str, tier_name: str) -> Iterator[Prob
     if tier.capacity is not None and needed > tier.capacity:
         rule = "capacity" if tier.enforced else "over-budget"
         yield rule, f"with {unit}, {tier_name} holds {needed:,} bytes, over its capacity of {tier.capacity:,}"
+
+
+def _slot_overrun(tier: Tier, slot: Slot, state: State) -> Iterator[Problem]:
+    taken = sum(each.bytes for each in (slot, *state.slots) if each.tier == tier.name)
+    taken += sum(holding.bytes for holding in state.held[tier.name].values() if not holding.passing)
+    if tier.enforced and tier.capacity is not None and taken > tier.capacity:
+        yield "capacity", f"with its slot, {tier.name} takes {taken:,} bytes, over its capacity of {tier.capacity:,}"
 
 
 def _use_of(unit: str, tier: str, state: State) -> str | None:

@@ -6,6 +6,7 @@ This uses the standard library alone, so that recording works on a server that h
 import dataclasses
 import functools
 import json
+import sys
 import types
 import typing
 from collections.abc import Callable
@@ -14,7 +15,7 @@ from typing import Any, Literal, NamedTuple
 from simulator.trace.events import EVENT_TYPES, FORMAT, VERSION, Event
 
 _LARGEST_INTEGER = 2**63 - 1
-_dumps = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+_dumps = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
 
 
 class _Kind(NamedTuple):
@@ -34,6 +35,9 @@ _SCALARS: dict[Any, _Kind] = {
         lambda value: type(value) is int and 0 <= value <= _LARGEST_INTEGER,
         "a whole number from 0",
         {"type": "integer", "minimum": 0, "maximum": _LARGEST_INTEGER},
+    ),
+    float: _Kind(
+        lambda value: type(value) in (int, float) and abs(value) <= sys.float_info.max, "a number", {"type": "number"}
     ),
     str: _Kind(lambda value: type(value) is str, "text", {"type": "string"}),
     bool: _Kind(lambda value: type(value) is bool, "true or false", {"type": "boolean"}),
@@ -77,14 +81,33 @@ def _fields(event_type: str) -> list[_Field]:
     ]
 
 
+def _numbers(values: list[int]) -> str:
+    return str(values).replace(" ", "")
+
+
+@functools.cache
+def _writers(event_type: str) -> list[tuple[str, str, Any, Callable[[Any], str]]]:
+    """Each field's name, its JSON key, the value that is left out, and its encoder. Integers need no `json`."""
+    annotations = {f.name: f.type for f in dataclasses.fields(EVENT_TYPES[event_type])}
+    quick: dict[Any, Callable[[Any], str]] = {int: str, int | None: str, list[int]: _numbers}
+    return [
+        (
+            name,
+            f',"{name}":',
+            dataclasses.MISSING if type(default) in (bool, str) else default,
+            quick.get(annotations[name], _dumps),
+        )
+        for name, _, default in _fields(event_type)
+    ]
+
+
 def encode(event: Event) -> str:
-    """One line of JSON. Of the defaults, only `run`, `rank` and empty values are left out."""
-    record = {"type": event.type}
-    for name, _, default in _fields(event.type):
-        value = getattr(event, name)
-        if value != default or type(value) in (bool, str):
-            record[name] = value
-    return _dumps(record)
+    """One line of JSON. Of the defaults, only numbers and empty values are left out."""
+    line = '{"type":"' + event.type + '"'
+    for name, key, omitted, write in _writers(event.type):
+        if (value := getattr(event, name)) != omitted:
+            line += key + write(value)
+    return line + "}"
 
 
 def decode(record: dict[str, Any], line: int) -> Event | None:

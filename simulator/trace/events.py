@@ -166,6 +166,88 @@ class Step(Span):
 
 
 @dataclass(slots=True, kw_only=True)
+class EpochStart(Event):
+    """This rank starts a pass over its loader; at a later `step` than 0 if it resumes one."""
+
+    type = "epoch"
+    epoch: int
+    step: int = 0
+
+
+@dataclass(slots=True, kw_only=True)
+class EpochEnd(Event):
+    """This rank's loader ran out. Absent if the loop was left early."""
+
+    type = "epoch_end"
+    epoch: int
+
+
+@dataclass(slots=True, kw_only=True)
+class Read(Span):
+    """This rank fetched these samples from the dataset. With workers, the span is the time it waited for them."""
+
+    type = "read"
+    epoch: int
+    step: int
+    samples: list[int]
+
+
+@dataclass(slots=True, kw_only=True)
+class Broadcast(Span):
+    """This rank's part in sending a global batch from rank `src` to all."""
+
+    type = "broadcast"
+    epoch: int
+    step: int
+    src: int
+    samples: list[int]
+
+
+@dataclass(slots=True, kw_only=True)
+class Batch(Event):
+    """What this rank received. Its sample `i` is number `first + i * stride` in the step's global batch."""
+
+    type = "batch"
+    epoch: int
+    step: int
+    samples: list[int]
+    padded: list[int] = field(default_factory=list)  # positions in `samples`
+    first: int | None = None
+    stride: int = 1
+
+
+@dataclass(slots=True, kw_only=True)
+class Drop(Event):
+    """These samples were too few for a global batch, and were dealt to no rank."""
+
+    type = "drop"
+    epoch: int
+    step: int
+    samples: list[int]
+
+
+@dataclass(slots=True, kw_only=True)
+class AllReduce(Span):
+    """This rank's part in averaging gradients. `before` and `after` are the gradient of one weight."""
+
+    type = "allreduce"
+    epoch: int
+    step: int
+    bytes: int
+    before: float | None = None
+    after: float | None = None
+
+
+@dataclass(slots=True, kw_only=True)
+class Clock(Event):
+    """This rank's clock started `offset` after the recording's, give or take `uncertainty`. Its times include that."""
+
+    type = "clock"
+    offset: int
+    uncertainty: int
+
+
+@dataclass(slots=True, kw_only=True)
 class Sync(Event):
     """All that this rank began before `t` has been written."""
 

@@ -63,3 +63,8 @@ def printable(text: str, most: int | None = None) -> str:
     if most is not None and len(text) > most:
         text = text[: most - 1] + "…"
     return "".join(c if c.isprintable() else "¶" if c == "\n" else " " if c.isspace() else "·" for c in text)
+
+
+def ranks_named(ranks: Sequence[int]) -> str:
+    """`rank 3`, or `ranks 0–2 and 5`."""
+    return f"rank{'s' * (len(ranks) > 1)} {listed(number_ranges(ranks))}"

@@ -6,12 +6,11 @@ import os
 import zlib
 from collections.abc import Iterator
 from operator import attrgetter
-from pathlib import Path
 from typing import Any
 
 from simulator.errors import InputError
 from simulator.trace.codec import decode
-from simulator.trace.events import FORMAT, VERSION, End, Event, RunStart, Sync
+from simulator.trace.events import FORMAT, VERSION, Clock, End, Event, RunStart, Sync
 from simulator.trace.trace import Status, Trace
 
 _GZIP_MAGIC = b"\x1f\x8b"
@@ -56,7 +55,7 @@ def read(path: str | os.PathLike[str]) -> Trace:
 def _lines(name: str) -> Iterator[tuple[int, bytes]]:
     number = 0
     try:
-        with Path(name).open("rb") as file:
+        with open(os.path.expanduser(name), "rb") as file:  # noqa: PTH111, PTH123 (Path raises on an unknown user)
             stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP_MAGIC) else file
             for number, line in enumerate(stream, start=1):
                 if line.removeprefix(b"\xef\xbb\xbf").strip():
@@ -109,5 +108,5 @@ def _up_to_last_sync(events: list[Event]) -> list[Event]:
 def _check_runs(events: list[Event], name: str) -> None:
     started = {event.run for event in events if isinstance(event, RunStart)}
     for event in events:
-        if event.run not in started and not isinstance(event, Sync | End):
+        if event.run not in started and not isinstance(event, Clock | Sync | End):
             raise _damaged(name, event.line, f"it belongs to run {event.run}, which has no 'run' event")

@@ -1,36 +1,63 @@
 """The recording that engines write to, if there is one."""
 
-import itertools
-import os
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Literal, Protocol
 
-from simulator.errors import InputError, RunError
+from simulator.errors import InputError
+from simulator.trace.codec import encode
 from simulator.trace.events import End, Event, Sync
-from simulator.trace.writer import TraceWriter
 
+_EAGER_SYNCS = 64
+_SYNC_INTERVAL = 200_000_000
 _active: "Recorder | None" = None
 
 
-class Recorder:
-    """One process's clock and trace file. Safe to use from several threads."""
+class Sink(Protocol):
+    """Where a recorder's lines go: a file, or the process that merges all ranks' lines into one."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._writer = TraceWriter(path)
+    def run_id(self, key: str) -> int:
+        """The same id for the same key, and otherwise the next unused one."""
+
+    def write(self, lines: bytes) -> None: ...
+
+    def publish(self) -> None:
+        """Makes what was written survive a kill."""
+
+    def close(self, ok: bool) -> None: ...
+
+
+class Recorder:
+    """One process's clock and events. Safe to use from several threads."""
+
+    def __init__(self, sink: Sink, rank: int = 0, origin: int | None = None) -> None:
+        self.rank = rank
+        self.origin = time.perf_counter_ns() if origin is None else origin
+        self._sink = sink
         self._lock = threading.RLock()
-        self._run_ids = itertools.count()
+        self._ranks = {rank}
+        self._runs: Counter[tuple[str, int]] = Counter()
+        self._pending: list[Event] = []
         self._unwritten: dict[int, int] = {}
-        self._has_events = False
+        self._syncs = self._next_sync = 0
         self._closed = False
-        self.origin = time.perf_counter_ns()
 
     def now(self) -> int:
         return time.perf_counter_ns() - self.origin
 
     def new_run(self) -> int:
-        return next(self._run_ids)
+        """A run of this process alone."""
+        return self.join_run(f"rank {self.rank} alone", self.rank)
+
+    def join_run(self, likeness: str, rank: int) -> int:
+        """The ranks' first runs with one `likeness` are one run, and so are their second ones, and so on."""
+        with self._lock:
+            self._ranks.add(rank)
+            self._runs[likeness, rank] += 1
+            return self._sink.run_id(f"{self._runs[likeness, rank]} {likeness}")
 
     def begin_work(self, run: int) -> None:
         """The run starts work that it will write later, so no `sync` may claim more than this moment."""
@@ -42,57 +69,60 @@ class Recorder:
             self._unwritten.pop(run, None)
 
     def write(self, events: Iterable[Event]) -> None:
-        with self._lock, self._reporting():
+        with self._lock:
             if not self._closed:
-                self._has_events = True
-                self._writer.write(events)
+                self._pending += events
 
     def sync(self) -> None:
         """Makes the trace so far survive a kill. The first call replaces any earlier trace at this path."""
-        with self._lock, self._reporting():
+        with self._lock:
             if not self._closed:
-                self._writer.write([Sync(t=min(self._unwritten.values(), default=self.now()))])
-                self._writer.publish()
+                t = min(self._unwritten.values(), default=self.now())
+                self._drain(Sync(t=t, rank=rank) for rank in self._ranks)
+                self._sink.publish()
+                self._syncs += 1
+                self._next_sync = self.now() + _SYNC_INTERVAL
+
+    def sync_if_due(self) -> None:
+        """For steps that may take only microseconds: the first few are synced, and then five a second."""
+        if self._syncs < _EAGER_SYNCS or self.now() >= self._next_sync:
+            self.sync()
 
     def finish(self, error: BaseException | None) -> None:
-        if error is None or (isinstance(error, SystemExit) and not error.code):
-            end = End(t=self.now(), status="ok")
-        elif isinstance(error, KeyboardInterrupt):
-            end = End(t=self.now(), status="interrupted")
-        else:
-            end = End(t=self.now(), status="error", error=type(error).__name__)
-        with self._lock, self._reporting():
+        status = status_after(error)
+        cause = type(error).__name__ if status == "error" else None
+        with self._lock:
             self._closed = True
             try:
-                self._writer.write([end])
-                nothing_to_lose = self._has_events and not self._writer.path.exists()
-                if end.status == "ok" or nothing_to_lose:
-                    self._writer.publish()
+                self._drain(End(t=self.now(), rank=rank, status=status, error=cause) for rank in self._ranks)
             finally:
-                self._writer.close()
+                self._sink.close(status == "ok")
 
-    @contextmanager
-    def _reporting(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise RunError(f"Cannot go on writing the trace {self._writer.path.name}: {error.strerror}.") from error
+    def _drain(self, last: Iterable[Event]) -> None:
+        events, self._pending = [*self._pending, *last], []
+        self._sink.write(("\n".join(map(encode, events)) + "\n").encode())
+
+
+def status_after(error: BaseException | None) -> Literal["ok", "error", "interrupted"]:
+    if error is None or (isinstance(error, SystemExit) and not error.code):
+        return "ok"
+    return "interrupted" if isinstance(error, KeyboardInterrupt) else "error"
 
 
 def active_recorder() -> Recorder | None:
     return _active
 
 
-@contextmanager
-def record(path: str | os.PathLike[str]) -> Iterator[None]:
-    """Records what the engines do inside the `with` block to `path` (gzipped if it ends in `.gz`).
-
-    An earlier trace at `path` is kept until a run has started successfully.
-    """
-    global _active
+def require_no_recording() -> None:
     if _active is not None:
         raise InputError("A recording is already in progress. Leave that `with tracereel.record(...)` block first.")
-    _active = recorder = Recorder(path)
+
+
+@contextmanager
+def activated(recorder: Recorder) -> Iterator[None]:
+    """Engines write to `recorder` inside the block, and it is finished afterwards."""
+    global _active
+    _active = recorder
     failure: BaseException | None = None
     try:
         yield

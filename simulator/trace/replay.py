@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from simulator.trace.events import Compute, Copy, Event, Evict, Prompt, Slot, Span, Step, Transfer, Unit, Wait
+from simulator.trace.ledger import Epochs, LoaderEvent
 from simulator.trace.trace import Run
 
 Route = tuple[str, str]
@@ -71,6 +72,7 @@ class State:
     prompt: str = ""
     tokens: list[str] = field(default_factory=list)
     totals: Totals = field(default_factory=Totals)
+    epochs: Epochs = field(default_factory=Epochs)
 
     def usable(self, unit: str, tier: str) -> bool:
         holding = self.held[tier].get(unit)
@@ -94,6 +96,9 @@ class Replay:
             self._apply_next()
         self._advance(t)
         return self.state
+
+    def at_end(self) -> State:
+        return self.at(self.run.last_moment)
 
     def between(self, start: int, end: int) -> Totals:
         before = Totals() + self.at(start).totals
@@ -135,6 +140,9 @@ class Replay:
     def _apply_next(self) -> None:
         state, event = self.state, self.run.events[self._next]
         self._next += 1
+        if isinstance(event, LoaderEvent):
+            state.epochs.enter(event)
+            return
         if isinstance(event, Span):
             heapq.heappush(self._open, (event.end, self._next, event))
         match event:

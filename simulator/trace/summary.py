@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from simulator.trace.events import Span, Step
+from simulator.trace.events import Step
 from simulator.trace.replay import Replay, Totals
 from simulator.trace.trace import Run
 
@@ -29,17 +29,10 @@ class OffloadSummary:
     totals: Totals  # over the complete steps
     prompt: str
     tokens: list[str]
-
-    @property
-    def step_noun(self) -> str:
-        return "token" if self.tokens else "pass"
+    step_noun: str  # "token" if every pass made one
 
     def per_step(self, total: int) -> float:
         return total / self.steps if self.steps else 0.0
-
-
-def last_moment(run: Run) -> int:
-    return max(event.end if isinstance(event, Span) else event.t for event in run.events)
 
 
 def summarise_offload(run: Run) -> OffloadSummary:
@@ -50,7 +43,7 @@ def summarise_offload(run: Run) -> OffloadSummary:
         if step.end > counted_to:
             totals += replay.between(max(step.t, counted_to), step.end)
             counted_to = step.end
-    state = replay.at(last_moment(run))
+    state = replay.at_end()
     homeless = dict.fromkeys(run.units)
     tiers = []
     for tier in sorted(run.tiers.values(), key=lambda tier: _FASTEST_FIRST.index(tier.kind)):
@@ -71,4 +64,7 @@ def summarise_offload(run: Run) -> OffloadSummary:
             )
         )
     model_bytes = sum(unit.bytes for unit in run.units.values())
-    return OffloadSummary(model_bytes, tiers, len(steps), totals, state.prompt, state.tokens)
+    # A run that was stopped may not have got to naming its last token.
+    named = steps if run.status == "ok" else steps[:-1]
+    noun = "token" if state.tokens and all(step.token is not None for step in named) else "pass"
+    return OffloadSummary(model_bytes, tiers, len(steps), totals, state.prompt, state.tokens, noun)

@@ -5,9 +5,11 @@ from functools import cached_property
 from typing import Any, Literal, TypeVar
 
 from simulator.errors import InputError
-from simulator.trace.events import Compute, End, Event, Module, RunStart, Tier, Unit
+from simulator.trace.events import Clock, Compute, End, Event, Module, RunStart, Span, Tier, Unit
+from simulator.trace.quantities import ranks_named
 
 E = TypeVar("E", bound=Event)
+T = TypeVar("T")
 Status = Literal["ok", "error", "interrupted", "unfinished"]
 
 
@@ -27,6 +29,19 @@ class Run:
 
     def select(self, event_type: type[E]) -> list[E]:
         return [event for event in self.events if isinstance(event, event_type)]
+
+    def setting(self, name: str, kind: type[T]) -> T | None:
+        """Settings are free-form, so one of another type counts as absent."""
+        value = self.settings.get(name)
+        return value if type(value) is kind else None
+
+    @cached_property
+    def last_moment(self) -> int:
+        return max(event.end if isinstance(event, Span) else event.t for event in self.events)
+
+    @cached_property
+    def rank_count(self) -> int:
+        return max(1, self.setting("ranks", int) or 1 + max(event.rank for event in self.events))
 
     @cached_property
     def tiers(self) -> dict[str, Tier]:
@@ -61,7 +76,8 @@ class Trace:
     def runs(self) -> list[Run]:
         events: dict[int, list[Event]] = {}
         for event in self.events:
-            events.setdefault(event.run, []).append(event)
+            if not isinstance(event, Clock):
+                events.setdefault(event.run, []).append(event)
         starts = {event.run: event for event in self.events if isinstance(event, RunStart)}
         return [
             Run(id, start.kind, start.engine, start.settings, self.status, events[id])
@@ -70,13 +86,20 @@ class Trace:
 
     @property
     def warnings(self) -> list[str]:
+        ends = [event for event in self.events if isinstance(event, End)]
+        warnings = []
         if self.status == "unfinished":
-            return [f"{self.name} has no end: its run was killed or is still going. It is read up to its last sync."]
-        causes = sorted({event.error for event in self.events if isinstance(event, End) and event.error})
-        return {
-            "interrupted": [f"The run in {self.name} was interrupted."],
-            "error": [f"The run in {self.name} stopped on an error ({', '.join(causes) or 'of unknown kind'})."],
-        }.get(self.status, [])
+            lost = sorted({event.rank for event in self.events}.difference(end.rank for end in ends))
+            whose = f" for {ranks_named(lost)}" if ends and lost else ""
+            warnings.append(
+                f"{self.name} has no end{whose}: its run was killed or is still going. It is read up to its last sync."
+            )
+        if first := next((end for end in ends if end.status == "error"), None):
+            where = f", first on rank {first.rank}" * any(event.rank for event in self.events)
+            warnings.append(f"The run in {self.name} stopped on an error ({first.error or 'of unknown kind'}{where}).")
+        elif self.status == "interrupted":
+            warnings.append(f"The run in {self.name} was interrupted.")
+        return warnings
 
     def run(self, id: int | None = None) -> Run:
         """The run with that id, or else the only one."""

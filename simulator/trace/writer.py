@@ -5,17 +5,17 @@ import json
 import os
 import platform
 import secrets
-from collections.abc import Iterable
-from contextlib import suppress
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from importlib import metadata
 from io import BufferedIOBase
 from pathlib import Path
 from typing import Any
 
 from simulator import __version__
-from simulator.errors import InputError
-from simulator.trace.codec import encode
-from simulator.trace.events import FORMAT, VERSION, Event
+from simulator.errors import InputError, RunError
+from simulator.trace.events import FORMAT, VERSION
 
 
 def _provenance() -> dict[str, Any]:
@@ -30,11 +30,15 @@ class TraceWriter:
     """Writes to a hidden draft beside `path`, which takes its place on `publish`."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(os.path.realpath(path))
-        # A device or pipe, such as /dev/null, is written to and never replaced.
-        self.published = self.path.exists() and not self.path.is_file()
-        self._draft = self.path if self.published else self.path.with_name(f".tracereel-{secrets.token_hex(4)}.part")
+        named = os.path.expanduser(path)  # noqa: PTH111 (Path.expanduser raises on an unknown user)
         try:
+            if named.endswith(("/", os.sep)):
+                raise IsADirectoryError(0, "that names a folder, not a file")
+            # A device or pipe, such as /dev/null, is written to and never replaced.
+            self.published = Path(named).exists() and not Path(named).is_file()
+            self.path = Path(named if self.published else os.path.realpath(named))
+            draft = f".tracereel-{secrets.token_hex(4)}.part"
+            self._draft = self.path if self.published else self.path.with_name(draft)
             if not self.path.parent.exists():
                 self.path.parent.mkdir(parents=True, exist_ok=True)
             if self.path.is_file():
@@ -42,26 +46,43 @@ class TraceWriter:
             self._file = self._draft.open("wb")
         except OSError as error:
             raise InputError(f"Cannot write the trace to {path}: {error.strerror}. Choose another path.") from error
+        self._run_ids: dict[str, int] = {}
         self._stream: BufferedIOBase = self._file
         if self.path.suffix == ".gz":
             self._stream = gzip.GzipFile(filename="", mode="wb", fileobj=self._file, compresslevel=6, mtime=0)
         header = {"format": FORMAT, "version": VERSION, "requires": [], "provenance": _provenance()}
         self._stream.write(json.dumps(header).encode() + b"\n")
 
-    def write(self, events: Iterable[Event]) -> None:
-        self._stream.write("".join([encode(event) + "\n" for event in events]).encode())
+    def run_id(self, key: str) -> int:
+        return self._run_ids.setdefault(key, len(self._run_ids))
+
+    def write(self, lines: bytes) -> None:
+        with self._reporting():
+            self._stream.write(lines)
 
     def publish(self) -> None:
         """Hands everything written so far to the system, under the trace's real name."""
-        self._stream.flush()
-        if not self.published:
-            self._draft.replace(self.path)
-            self.published = True
+        with self._reporting():
+            self._stream.flush()
+            if not self.published:
+                self._draft.replace(self.path)
+                self.published = True
 
-    def close(self) -> None:
+    def close(self, ok: bool) -> None:
+        """A recording that is empty, or failed before its first `publish`, never replaces an earlier one."""
         try:
-            with self._file:
-                self._stream.close()
+            with self._reporting(), self._file, self._stream:
+                if (ok and self._run_ids) or ((ok or self._run_ids) and not self.path.exists()):
+                    self.publish()
+                elif ok and not self.published:
+                    warnings.warn(f"Nothing was recorded, so the earlier {self.path.name} is kept.", stacklevel=1)
         finally:
             if not self.published:
                 self._draft.unlink(missing_ok=True)
+
+    @contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise RunError(f"Cannot go on writing the trace {self.path.name}: {error.strerror}.") from error

@@ -25,6 +25,8 @@ def test_real_runs_pass(recording, name):
         ({"run b": {"t": 129}}, "residency", "run b"),
         ({"run a": {"units": ["a", "b"]}}, "residency", "run a"),
         ({"run b": {"t": 141}}, "residency", "run b"),
+        ({"run b": {"t": 100, "units": []}}, "residency", "run b"),
+        ({"loaded": {"type": "slot", "tier": "gpu", "bytes": 101}}, "capacity", "loaded"),
         ({"drop": {"t": 139}}, "in-use", "drop"),
         ({"unstage": {"t": 129}}, "in-use", "unstage"),
         ({"drop": {"t": 125}}, "in-use", "drop"),

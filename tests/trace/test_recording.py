@@ -46,6 +46,14 @@ def test_a_failed_start_keeps_the_old_trace(tmp_path):
     assert [file.read_text() for file in tmp_path.iterdir()] == ["precious"]
 
 
+def test_an_empty_recording_keeps_the_old_trace_and_says_so(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "run.jsonl").write_text("precious")
+    with pytest.warns(UserWarning, match="Nothing was recorded"), tracereel.record("~/run.jsonl"):
+        pass
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["precious"]
+
+
 def test_a_pipe_is_written_to_and_not_replaced(tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
     reader = os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)

@@ -1,5 +1,6 @@
 """The `tracereel` command. Each subcommand imports its heavy libraries only when it runs."""
 
+import io
 import signal
 import sys
 
@@ -9,6 +10,7 @@ from simulator.errors import InputError, TracereelError
 from tracereel.cli.inspect import inspect
 from tracereel.cli.offload import offload
 from tracereel.cli.render import render
+from tracereel.cli.shard import shard
 from tracereel.cli.terminal import complain
 
 app = typer.Typer(
@@ -18,13 +20,16 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (offload, inspect, render):
+for command in (offload, shard, inspect, render):
     app.command()(command)
 
 
 def main() -> None:
     # `kill` and job schedulers then end a run as Ctrl-C does: with a finished trace and no drafts left behind.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")
     try:
         app(prog_name="tracereel")
     except TracereelError as error:

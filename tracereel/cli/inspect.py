@@ -12,11 +12,12 @@ from simulator.trace.audit import Finding, audit, violations
 from simulator.trace.quantities import counted
 from simulator.trace.reader import read
 from simulator.trace.trace import Run, Trace
+from tracereel.cli.ledger_report import ledger_figures, print_ledgers
 from tracereel.cli.offload_report import offload_figures, print_offload
 from tracereel.cli.terminal import complain, say
 
 _MOST_FINDINGS = 10
-_REPORTS = {"offload": (offload_figures, print_offload)}
+_REPORTS = {"offload": (offload_figures, print_offload), "dataloader": (ledger_figures, print_ledgers)}
 
 
 def inspect(
@@ -25,6 +26,13 @@ def inspect(
 ) -> None:
     """Summarise a trace and audit its physics."""
     report(read(trace), as_json)
+
+
+def report_file(path: str) -> None:
+    """Reports on a trace that was just written, unless it went to a pipe or a device."""
+    if Path(path).expanduser().is_file():
+        report(read(path))
+        say(f"Trace written to {path}")
 
 
 def report(trace: Trace, as_json: bool = False) -> None:

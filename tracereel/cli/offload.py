@@ -1,17 +1,16 @@
 """`tracereel offload`."""
 
 import itertools
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from simulator.errors import InputError
+from simulator.ranks.recording import record
 from simulator.trace.quantities import counted, format_bytes
-from simulator.trace.reader import read
-from simulator.trace.recording import record
-from tracereel.cli.inspect import report
-from tracereel.cli.terminal import progress, say
+from tracereel.cli.inspect import report_file
+from tracereel.cli.options import TraceOutput
+from tracereel.cli.terminal import importing, progress, say
 
 if TYPE_CHECKING:
     from simulator.offloading.generation import Generation
@@ -33,13 +32,13 @@ def offload(
     tokens: Annotated[int, typer.Option(min=1, help="How many tokens to generate, at most.")] = 12,
     check: Annotated[bool, typer.Option("--check", help="Compare the logits with the whole model in RAM.")] = False,
     device: Annotated[str, typer.Option(help="auto or cpu. Both emulate the GPU in RAM.")] = "auto",
-    output: Annotated[Path, typer.Option("--output", "-o", help="Where to write the trace.")] = Path("run.jsonl"),
+    output: TraceOutput = "run.jsonl",
 ) -> None:
     """Generate text with a model that is too big for its GPU, and record the run."""
     if device not in ("auto", "cpu"):
         raise InputError(f"Cannot run on {device!r}: this version emulates the GPU in RAM. Use --device cpu or auto.")
     with record(output):
-        with progress("Importing torch"):
+        with importing("torch"):
             from simulator.offloading.generation import Generation, load_reference, require_identical
             from simulator.offloading.loading import prepare
 
@@ -53,9 +52,7 @@ def offload(
         with progress("Placing weights") as placed:
             prepared.start(placed)
         logits = _generate("Generating", generation, prepared.model, check)
-    if output.is_file():
-        report(read(output))
-        say(f"Trace written to {output}")
+    report_file(output)
     if check:
         with progress("Loading the whole model for the check"):
             reference = load_reference(prepared)

@@ -4,13 +4,10 @@ import dataclasses
 import re
 from typing import Any
 
-from rich import box
-from rich.table import Table
-
 from simulator.trace.quantities import counted, format_bytes, format_share, format_time, number_ranges, printable
 from simulator.trace.summary import summarise_offload
 from simulator.trace.trace import Run
-from tracereel.cli.terminal import out, say
+from tracereel.cli.terminal import out, plain_table, say
 
 
 def offload_figures(run: Run) -> dict[str, Any]:
@@ -37,7 +34,7 @@ def print_offload(run: Run) -> None:
     facts += ["GPU emulated in RAM"] * any(tier.emulated for tier in summary.tiers)
     say(" · ".join(facts), "bold")
 
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    table = plain_table()
     table.add_column("Tier")
     for heading in ("Budget", "Placed", "Slot", "Peak"):
         table.add_column(heading, justify="right", no_wrap=True)
@@ -68,4 +65,4 @@ def _abridged(units: list[str]) -> str:
     for unit in units:
         match = re.fullmatch(r"(.*\.)(\d{1,9})", unit)
         stacks.setdefault(match[1] if match else unit, []).extend([int(match[2])] if match else [])
-    return ", ".join(stem + ",".join(number_ranges(numbers)) for stem, numbers in stacks.items())
+    return ", ".join(stem + part for stem, numbers in stacks.items() for part in number_ranges(numbers) or [""])

@@ -1,10 +1,13 @@
 """Terminal output. Markup is off throughout, so users' text stays text."""
 
+import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+from rich.table import Table
 from rich.text import Text
 
 from simulator.trace.quantities import printable
@@ -20,6 +23,25 @@ def say(message: str, style: str | None = None) -> None:
 def complain(level: str, message: str) -> None:
     label = (f"{level}: ", "bold red" if level == "error" else "bold yellow")
     err.print(Text.assemble(label, printable(message)), soft_wrap=True)
+
+
+@contextmanager
+def importing(library: str) -> Iterator[None]:
+    """Holds Ctrl-C back until the block ends: inside an import, it is swallowed or turns into a baffling error."""
+    caught: list[int] = []
+    handlers = {n: signal.signal(n, lambda number, _: caught.append(number)) for n in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        with progress(f"Importing {library}"):
+            yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+    if caught:
+        raise KeyboardInterrupt
+
+
+def plain_table() -> Table:
+    return Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
 
 
 @contextmanager

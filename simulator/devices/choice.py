@@ -1,0 +1,49 @@
+"""Reads `--device`, and finds the GPUs that it asks for."""
+
+import os
+import re
+from dataclasses import dataclass
+
+from simulator.errors import InputError
+from simulator.trace.quantities import counted
+
+
+@dataclass(frozen=True)
+class Choice:
+    gpus: range  # local CUDA indices; empty for the CPU
+    reason: str
+
+
+def parse_device(device: object) -> str | int:
+    """ "auto", "cpu", or a CUDA index."""
+    text = str(device).strip().lower()
+    if text in ("auto", "cpu", "-1"):
+        return "auto" if text == "auto" else "cpu"
+    if match := re.fullmatch(r"cuda|(?:cuda:)?([0-9]{1,4})", text):
+        return int(match[1] or 0)
+    raise InputError(f"Unknown device {device!r}. Use auto, cpu or cuda:N.")
+
+
+def choose_gpus(device: object, count: int = 1) -> Choice:
+    """`count` GPUs in a row. `auto` falls back to the CPU, and `cuda:N` does not."""
+    wanted = parse_device(device)
+    import torch
+
+    visible = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    mask = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible:
+        found = f"{counted(visible, 'GPU')} {'is' if visible == 1 else 'are'} visible"
+    else:
+        found = "this torch is built without CUDA" if torch.version.cuda is None else "no GPU is visible"
+    if mask is not None and torch.version.cuda is not None:
+        found += f" with CUDA_VISIBLE_DEVICES={mask!r}"
+
+    if wanted == "cpu":
+        return Choice(range(0), f"as asked, though {found}" if visible else "as asked")
+    first = wanted if isinstance(wanted, int) else 0
+    if first + count <= visible:
+        return Choice(range(first, first + count), "chosen for you" if wanted == "auto" else "as asked")
+    if wanted == "auto":
+        return Choice(range(0), f"{count} GPUs would be needed, and {found}" if visible else found)
+    needed = f"cuda:{first}" + (f" to cuda:{first + count - 1}, one for each rank" if count > 1 else "")
+    raise InputError(f"Cannot run on {needed}: {found}. Use --device auto or cpu.")

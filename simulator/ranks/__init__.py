@@ -1,0 +1,1 @@
+"""Several processes: starting them, finding one's place among them, and recording them into one trace."""

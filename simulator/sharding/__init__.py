@@ -1,0 +1,1 @@
+"""Deals a data loader's samples among ranks."""

@@ -1,0 +1,70 @@
+"""`tracereel shard`."""
+
+import os
+from typing import Annotated
+
+import typer
+
+from simulator.devices.choice import choose_gpus, parse_device
+from simulator.errors import InputError
+from simulator.ranks.place import Place
+from simulator.sharding.dealing import Rule
+from simulator.sharding.forecast import empty_epoch, forecast, uneven_steps
+from simulator.trace.quantities import counted
+from tracereel.cli.inspect import report_file
+from tracereel.cli.ledger_report import print_ledger
+from tracereel.cli.options import TraceOutput
+from tracereel.cli.terminal import complain, importing, progress, say
+
+
+def shard(
+    samples: Annotated[int, typer.Option(metavar="N", min=1, max=10**15, help="Samples in the dataset.")],
+    batch_size: Annotated[int, typer.Option(metavar="B", min=1, max=10**9, help="The DataLoader's batch size.")],
+    ranks: Annotated[int, typer.Option(metavar="P", min=1, max=10**6, help="How many processes.")],
+    deal: Annotated[
+        str,
+        typer.Option(help="batches (whole, in turn), split (each sliced), stride (as DistributedSampler) or none."),
+    ] = "batches",
+    dispatch: Annotated[bool, typer.Option("--dispatch", help="Rank 0 alone reads, and broadcasts.")] = False,
+    stream: Annotated[bool, typer.Option("--stream", help="Use an IterableDataset.")] = False,
+    shuffle: Annotated[bool, typer.Option("--shuffle", help="Shuffle anew in each epoch.")] = False,
+    seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="The seed of the shuffling.")] = 0,
+    epochs: Annotated[int, typer.Option(min=1, help="Passes over the dataset.")] = 1,
+    drop_last: Annotated[bool, typer.Option("--drop-last", help="Drop a last global batch that is short.")] = False,
+    uneven: Annotated[bool, typer.Option("--uneven", help="Do not pad a last global batch that is short.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the ledger; start and write nothing.")] = False,
+    device: Annotated[str, typer.Option(help="auto, cpu, or cuda:N for the first rank's GPU.")] = "auto",
+    output: TraceOutput = "run.jsonl",
+) -> None:
+    """Train a small model on several processes, and record who gets which samples."""
+    rule = Rule(deal, ranks, batch_size, drop_last, not uneven, dispatch)
+    parse_device(device)
+    if stream and shuffle:
+        raise InputError("A stream has no indices to shuffle. Leave out --shuffle or --stream.")
+    steps, speaks = rule.steps(samples), "TORCHELASTIC_RUN_ID" not in os.environ or Place.of_this_process().rank == 0
+    if empty := empty_epoch(rule, steps):
+        if not dry_run:
+            raise InputError(empty)
+        complain("warning", empty)
+    if speaks and (problem := uneven_steps(steps)):
+        complain("warning", problem + " This run avoids that with DDP's join()." * (not dry_run))
+    if dry_run:
+        say("Dry run: worked out from the dealing rule. No process ran.", "bold")
+        say(f"Each epoch, for {counted(samples, 'sample')} on {counted(ranks, 'rank')}:")
+        print_ledger(forecast(rule, samples, stream))
+        return
+
+    with importing("torch"):
+        from simulator.ranks.launcher import MOST_RANKS, launch, under_torchrun
+        from simulator.sharding.training import Training
+    if ranks > MOST_RANKS and not under_torchrun():
+        raise InputError(f"{ranks:,} processes are too many for one machine; the most is {MOST_RANKS}. Try --dry-run.")
+    choice = choose_gpus(device, int(os.environ["LOCAL_WORLD_SIZE"]) if under_torchrun() else ranks)
+    if speaks:
+        say(
+            f"{counted(ranks, 'rank')} on {'GPUs, with NCCL' if choice.gpus else 'the CPU, with gloo'}: {choice.reason}"
+        )
+    with progress("Training") as trained:
+        launch(Training(rule, samples, stream, shuffle, seed, epochs), ranks, choice.gpus, output, trained)
+    if speaks:
+        report_file(output)
