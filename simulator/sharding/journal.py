@@ -57,7 +57,7 @@ class Journal:
 
     def numbered(self, indices: Sequence[Any]) -> list[int]:
         if self._plain_indices:
-            return list(indices)
+            return indices if type(indices) is list else list(indices)
         try:
             return [operator.index(index) % self._size if self._size else operator.index(index) for index in indices]
         except TypeError:

@@ -62,6 +62,7 @@ class ShardedLoader:
         self._rule, self._place = rule, place
         self._stream, self._workers = is_stream(loader), loader.num_workers
         self._reader: Reader = StreamReader(loader, rule) if self._stream else IndexedReader(loader, rule)
+        self._reads_own_hand = not self._stream and not rule.dispatch
         self._coming = Position(self._agreed_seed(seed))
         self._running: Position | None = None  # stays set after an early `break`, for `state_dict`
         self._iterating = False
@@ -199,7 +200,7 @@ class ShardedLoader:
             events.Batch,
             epoch=epoch,
             step=parcel.step,
-            samples=journal.numbered(round.hand(self._place.rank)),
+            samples=journal.numbered(parcel.read if self._reads_own_hand else round.hand(self._place.rank)),
             padded=[index for index, at in enumerate(cut) if at >= round.real] if cut[-1] >= round.real else [],
             first=cut.start,
             stride=cut.step,

@@ -1,6 +1,6 @@
 """Events to and from JSON, and their JSON Schema, all derived from the annotations in `events`.
 
-This uses the standard library alone, so that recording works on a server that has only torch.
+This needs only the standard library, so that recording works on a server that has only torch.
 """
 
 import dataclasses
@@ -13,6 +13,11 @@ from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 from simulator.trace.events import EVENT_TYPES, FORMAT, VERSION, Event
+
+try:
+    import orjson  # Writes a batch's sample numbers several times as fast.
+except ImportError:
+    orjson = None  # type: ignore[assignment]
 
 _LARGEST_INTEGER = 2**63 - 1
 _dumps = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
@@ -82,7 +87,7 @@ def _fields(event_type: str) -> list[_Field]:
 
 
 def _numbers(values: list[int]) -> str:
-    return str(values).replace(" ", "")
+    return _dumps(values) if orjson is None else orjson.dumps(values).decode()
 
 
 @functools.cache
