@@ -5,7 +5,7 @@ set -euo pipefail
 cd "$(dirname "$0")"
 source scripts/setup.sh
 
-lessons=(offload)
+lessons=(offload dataloader)
 
 lesson_offload() {
     local model=openai-community/gpt2 budgets="--gpu 256MB --cpu 128MB"
@@ -13,8 +13,23 @@ lesson_offload() {
         echo "Using the built-in toy model in place of $model." >&2
         model=toy budgets=""
     fi
-    tracereel offload "$model" $budgets -o out/offload/offload.jsonl
-    tracereel render out/offload/offload.jsonl -o out/offload "$@"
+    film offload offload "$model" $budgets
+}
+
+# Records `tracereel COMMAND...` and renders it into out/FOLDER/.
+film() {
+    local folder=out/$1
+    shift
+    tracereel "$@" -o "$folder/run.jsonl"
+    tracereel render "$folder/run.jsonl" -o "$folder" ${options[@]+"${options[@]}"}
+}
+
+lesson_dataloader() {
+    local four="--batch-size 3 --ranks 4"
+    film dataloader/none shard --samples 12 $four --deal none
+    film dataloader/batches shard --samples 22 $four
+    film dataloader/shuffled shard --samples 22 $four --shuffle --epochs 2
+    film dataloader/dispatched shard --samples 24 $four --dispatch
 }
 
 choice=offload
@@ -30,7 +45,8 @@ if [ "$choice" != all ]; then
     lessons=("$choice")
 fi
 
+options=("$@")
 setup
 for lesson in "${lessons[@]}"; do
-    "lesson_$lesson" "$@"
+    "lesson_$lesson"
 done

@@ -1,12 +1,21 @@
 """Which lesson shows which kind of run."""
 
+from importlib import import_module
+from typing import Any
+
 from simulator.errors import InputError, RunError
 from simulator.trace.audit import audit, violations
 from simulator.trace.quantities import counted
 from simulator.trace.trace import Run, Trace
 
 # A run's kind, to the module under `scenes` (also the video's name) and the scene in it.
-LESSONS = {"offload": ("offload", "Offload")}
+LESSONS = {"offload": ("offload", "Offload"), "dataloader": ("dataloader", "Dataloader")}
+
+
+def scene_of(run: Run) -> Any:
+    """The scene class. Importing it takes Manim."""
+    module, name = LESSONS[run.kind]
+    return getattr(import_module(f"scenes.{module}"), name)
 
 
 def checked_run(trace: Trace, run_id: int | None = None) -> Run:

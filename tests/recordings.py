@@ -5,13 +5,19 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
+from torch.utils.data import DataLoader
 from transformers import AutoModel, BertConfig
 
 import tracereel
 from simulator.offloading.tokens import find_tokenizer
+from simulator.ranks.launcher import launch
+from simulator.sharding.dealing import Rule
+from simulator.sharding.training import Training
 from tests.models import GPT2, SMOLLM2, generate, hub_folder, ids, llama_config, save_model
+from tests.sharding.parts import Buckets
 
 ROOT = Path(__file__).parent.parent
 AWKWARD_TEXT = "<b>&amp; --> [red]{x}\n\x1b[2J 你好 😀 مرحبا " + "w" * 90
@@ -104,7 +110,34 @@ def _tokens(path):
     return sum(event.type == "step" for event in tracereel.read(path).events)
 
 
-RECORDINGS = {
+def _trained(samples, batch_size, ranks, deal="batches", drop_last=False, even=True, dispatch=False, **training):
+    work = Training(Rule(deal, ranks, batch_size, drop_last, even, dispatch), samples, **training)
+    return lambda path: launch(work, ranks, trace=path)
+
+
+def one_rank_of_eight(path):
+    """No process group, a batch sampler of the user's own, and a loop that is left early."""
+    loader = DataLoader(range(90), batch_sampler=Buckets([2, 5, 3] * 9))
+    with tracereel.record(path):
+        for _ in islice(tracereel.shard(loader, rank=2, world_size=8), 3):
+            pass
+
+
+OFFLOADS = {
     record.__name__: record
     for record in (gpt2, smollm2, deep, toy, fits, no_cpu, nothing_resident, loaded_earlier, failed, killed)
 }
+LOADERS = {
+    "shuffled": _trained(22, 3, 4, shuffle=True, epochs=2),
+    "unsharded": _trained(12, 3, 4, "none"),
+    "dispatched": _trained(30, 3, 4, dispatch=True),
+    "streamed": _trained(27, 4, 2, "split", drop_last=True, stream=True),
+    "strided": _trained(20, 2, 3, "stride", epochs=2),
+    "uneven": _trained(28, 4, 3, even=False),
+    "three_samples": _trained(3, 2, 5),
+    "alone": _trained(50, 7, 1, shuffle=True, seed=5),
+    "crowd": _trained(100_000, 256, 16, shuffle=True),
+    "crowd_dispatched": _trained(1000, 32, 8, "split", drop_last=True, dispatch=True, shuffle=True, epochs=2),
+    "one_rank_of_eight": one_rank_of_eight,
+}
+RECORDINGS = OFFLOADS | LOADERS

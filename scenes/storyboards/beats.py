@@ -14,6 +14,19 @@ MOST_FLASHES_PER_SECOND = 3
 _LONGEST_HEAD_START = 1.5
 _BEATS_PER_SECOND = 5  # so that a beat is a whole number of frames at 15, 30 and 60 fps
 
+# By a run's status: what every frame calls it, and how a caption says that it stopped early.
+RECORDINGS = {
+    "ok": "recorded run",
+    "unfinished": "unfinished run",
+    "interrupted": "interrupted run",
+    "error": "failed run",
+}
+ENDINGS = {
+    "unfinished": "The recording breaks off",
+    "interrupted": "The run was interrupted",
+    "error": "The run failed",
+}
+
 
 @dataclass(frozen=True)
 class Beat(Generic[Shot]):

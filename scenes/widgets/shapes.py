@@ -101,6 +101,15 @@ def faded(picture: Picture, opacity: float) -> Picture:
     return {key: replace(shape, opacity=shape.opacity * opacity) for key, shape in picture.items() if opacity > 0}
 
 
+def moved(picture: Picture, right: float, down: float) -> Picture:
+    return {
+        key: replace(shape, points=tuple((x + right, y + down) for x, y in shape.points))
+        if isinstance(shape, Line)
+        else replace(shape, x=shape.x + right, y=shape.y + down)
+        for key, shape in picture.items()
+    }
+
+
 def dimmed(picture: Picture) -> Picture:
     """Pushed into the background. All turns grey: a faded hue could pass for another, and faded text is unreadable."""
     return {key: _greyed(shape) for key, shape in picture.items()}
@@ -170,6 +179,16 @@ def swoop(start: Point, end: Point) -> tuple[Point, ...]:
     """A curve that leaves and arrives vertically."""
     middle = (start[1] + end[1]) / 2
     return tuple(_bezier([start, (start[0], middle), (end[0], middle), end], 32))
+
+
+def bend(start: Point, end: Point) -> tuple[Point, ...]:
+    """A curve that leaves and arrives horizontally."""
+    return tuple((x, y) for y, x in swoop(start[::-1], end[::-1]))
+
+
+def part_of(points: Sequence[Point], share: float) -> tuple[Point, ...]:
+    """The start of a finely sampled curve."""
+    return tuple(points[: max(2, math.ceil(len(points) * share))])
 
 
 def corridor(start: Point, y: float, end: Point) -> tuple[Point, ...]:

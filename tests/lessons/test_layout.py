@@ -5,7 +5,7 @@ import pytest
 from manim import Camera
 
 import tracereel
-from scenes.offload import Offload
+from scenes.lessons import scene_of
 from scenes.storyboards.beats import TRANSITION
 from scenes.widgets import theme
 from scenes.widgets.shapes import Box, Label
@@ -18,7 +18,8 @@ pytestmark = pytest.mark.usefixtures("manim_config")
 
 @pytest.fixture
 def scene(recording, request):
-    return Offload(tracereel.read(recording(getattr(request, "param", "toy"))).run())
+    run = tracereel.read(recording(getattr(request, "param", "toy"))).run()
+    return scene_of(run)(run)
 
 
 @pytest.mark.parametrize("scene", RECORDINGS, indirect=True)

@@ -7,6 +7,7 @@ import pytest
 from simulator.trace.audit import audit
 from simulator.trace.codec import json_schema
 from simulator.trace.events import EVENT_TYPES
+from simulator.trace.replay import Replay
 from simulator.trace.summary import summarise_offload
 from tests.recordings import ROOT
 from tests.trace import by_hand
@@ -108,3 +109,12 @@ def test_a_stored_version_1_trace_opens_whole():
     assert audit(trace.run()) == []
     summary = summarise_offload(trace.run())
     assert (summary.steps, summary.totals.copied) == (2, 2 * 6 * 3_159_040)
+
+
+def test_a_stored_version_1_loader_trace_opens_whole():
+    path = ROOT / "tests/samples/dataloader-v1.jsonl"
+    trace = read(path)
+    assert len(trace.events) == len(path.read_text().splitlines()) - 1
+    assert audit(trace.run()) == []
+    (epoch,) = Replay(trace.run()).at_end().epochs.all
+    assert (epoch.batches[1, 1].samples, epoch.dropped_samples()) == ([6, 7], [8, 9, 10])

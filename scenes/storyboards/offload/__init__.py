@@ -1,18 +1,11 @@
 """The offload lesson's storyboard. Every number and claim in it is computed from the trace."""
 
-from scenes.storyboards.beats import LONGEST_LESSON, Chapter, Storyboard
+from scenes.storyboards.beats import LONGEST_LESSON, RECORDINGS, Chapter, Storyboard
 from scenes.storyboards.offload import running, setting
 from scenes.storyboards.offload.cast import Cast
 from scenes.storyboards.offload.shots import Script, Shot
 from scenes.storyboards.offload.verdict import verdict
 from simulator.trace.quantities import printable
-
-_RECORDINGS = {
-    "ok": "recorded run",
-    "unfinished": "unfinished run",
-    "interrupted": "interrupted run",
-    "error": "failed run",
-}
 
 
 def offload_storyboard(cast: Cast) -> Storyboard[Shot]:
@@ -42,7 +35,7 @@ def _storyboard(cast: Cast, script: Script) -> Storyboard[Shot]:
 
     conditions = [printable(str(settings["dtype"]), 10)] if "dtype" in settings else []
     conditions += ["random weights"] * bool(settings.get("random_weights"))
-    conditions += [_RECORDINGS[cast.run.status]]
+    conditions += [RECORDINGS[cast.run.status]]
     conditions += ["GPU emulated in RAM"] * gpu.emulated
     return Storyboard(
         cast.model,

@@ -1,20 +1,15 @@
 """The last chapter: what the run cost, and what held it back."""
 
+from scenes.storyboards.beats import ENDINGS
 from scenes.storyboards.offload.cast import TIER_PHRASES, Cast
 from scenes.storyboards.offload.shots import Part, Script
 from simulator.trace.quantities import counted, format_bytes, format_share
 from simulator.trace.replay import Replay, Totals
 
-_ENDINGS = {
-    "unfinished": "The recording breaks off",
-    "interrupted": "The run was interrupted",
-    "error": "The run failed",
-}
-
 
 def verdict(cast: Cast, script: Script) -> None:
     summary, totals, noun = cast.summary, cast.summary.totals, cast.summary.step_noun
-    ending = _ENDINGS.get(cast.run.status)
+    ending = ENDINGS.get(cast.run.status)
     if not summary.steps:
         script.hold(f"{ending or 'The recording ends'} before a whole pass is done, so there is nothing to measure.")
         return

@@ -1,0 +1,38 @@
+"""The dataloader lesson's storyboard. Every number and claim in it is computed from the trace."""
+
+from scenes.storyboards.beats import RECORDINGS, Chapter, Storyboard
+from scenes.storyboards.dataloader import dealing, outcome
+from scenes.storyboards.dataloader.cast import Cast
+from scenes.storyboards.dataloader.shots import Script, Shot
+from scenes.storyboards.dataloader.window import Window
+from simulator.trace.quantities import counted
+
+
+def dataloader_storyboard(cast: Cast, window: Window) -> Storyboard[Shot]:
+    run, script = cast.run, Script()
+    dealt = "No sharding: the same for all" if cast.pattern == "same" else "Dealing the samples"
+    chapters = []
+    for name, title, write in (
+        ("question", "Who gets which samples?", dealing.question),
+        (
+            "batch-size",
+            "Batch and global batch" if cast.pattern not in ("alone", "same") else "Order and batch",
+            dealing.batch_sizes,
+        ),
+        ("dealing", "Read, broadcast, slice" if cast.dispatch else dealt, dealing.dealing),
+        ("last-batch", "The last batch is short", dealing.last_batch),
+        ("next-epoch", "The next epoch", outcome.next_epoch),
+        ("gradients", "Averaging the gradients", outcome.gradients),
+        ("ledger", "The ledger", outcome.ledger),
+    ):
+        write(cast, window, script)
+        if beats := script.cut():
+            chapters.append(Chapter(name, title, beats))
+
+    facts = [counted(cast.size, "sample")] if cast.size else []
+    facts += [f"batch size {size:,}"] if (size := run.setting("batch_size", int)) else []
+    facts.append(counted(run.rank_count, "rank"))
+    conditions = [RECORDINGS[run.status]]
+    conditions += ["no process group"] * (run.rank_count > 1 and run.settings.get("backend", "") is None)
+    footnote = "Moves show the order of the steps, not how long they took. Ranks, steps and epochs count from 0."
+    return Storyboard(" · ".join(facts), conditions, footnote, chapters)

@@ -1,0 +1,87 @@
+"""What stands beside the ranks' rows: counters, gradients and the ledger."""
+
+from scenes.storyboards.dataloader.shots import Action, Shot
+from scenes.widgets import theme
+from scenes.widgets.dataloader.floor import HEADINGS_Y, HEIGHT, ORDER_TOP, PANEL_LEFT, Floor
+from scenes.widgets.key import figure
+from scenes.widgets.shapes import Box, Label, Line, Picture, bend, ease, faded, part_of, staggered
+from scenes.widgets.theme import LEFT, RIGHT, Type
+
+COUNTERS_Y = 796
+
+
+def counters(floor: Floor, done: int) -> Picture:
+    delivered, repeats = floor.deal.tallies[done]
+    values = {"steps": done, "delivered": delivered, "repeats": repeats}
+    picture: Picture = {}
+    for x, (name, value) in zip((0, 190, 440), values.items(), strict=True):
+        meaning = name.removesuffix("s") if value == 1 else name
+        picture |= figure(name, _short(value), meaning, PANEL_LEFT + x, COUNTERS_Y)
+    return picture
+
+
+def _short(value: int) -> str:
+    return f"{value:,}" if value < 10**6 else f"{value / 1e6:.3g} M"
+
+
+def gradients(floor: Floor, shot: Shot, progress: float) -> Picture:
+    """One weight's gradient on each rank, before the all-reduce and after."""
+    parts = {rank: floor.deal.epoch.all_reduces[rank, shot.step] for rank in floor.tops}
+    largest = max(abs(part.before or 0) for part in parts.values())
+    form = "+.3f" if 0.05 <= largest < 100 else "+.1e"
+    middles = {rank: top + HEIGHT / 2 for rank, top in floor.tops.items()}
+    own_x = floor.rows_right + 116
+    after_x = min(RIGHT - 60, own_x + 800)
+    hub_x = (own_x + after_x) / 2
+    hub_y = (min(middles.values()) + max(middles.values())) / 2
+    gathered = ease(progress) if shot.action is Action.AVERAGE else float(shot.action is Action.SHARE)
+    shared = ease(progress) if shot.action is Action.SHARE else 0.0
+
+    def number(value: float | None, x: float, y: float, color: theme.Color) -> Label:
+        return Label(format(value, form).replace("-", "−"), x, y, Type.HEADING, color, 0.5, bold=True)
+
+    picture: Picture = {("gradient", "own"): Label("own gradient", own_x, HEADINGS_Y, Type.SMALL + 2, theme.MUTED, 0.5)}
+    after: Picture = {("gradient", "applied"): Label("applied", after_x, HEADINGS_Y, Type.SMALL + 2, theme.MUTED, 0.5)}
+    for rank, y in middles.items():
+        hue = floor.hue(rank)
+        picture["gradient", rank, "before"] = number(parts[rank].before, own_x, y, hue)
+        if gathered:
+            picture["gradient", rank, "in"] = Line(
+                part_of(bend((own_x + 74, y), (hub_x - 86, hub_y)), gathered), hue, 2.5
+            )
+        if shared:
+            way = part_of(bend((hub_x + 86, hub_y), (after_x - 74, y)), shared)
+            picture["gradient", rank, "out"] = Line(way, theme.MUTED, 2.5, arrow=True)
+        after["gradient", rank, "after"] = number(parts[rank].after, after_x, y, theme.TEXT)
+    hub: Picture = {
+        ("gradient", "hub"): Box(hub_x - 86, hub_y - 48, 172, 96, theme.PANEL, theme.TEXT, 2, 12),
+        ("gradient", "hub", "name"): Label("average", hub_x, hub_y - 22, color=theme.MUTED, align=0.5),
+        ("gradient", "mean"): number(next(iter(parts.values())).after, hub_x, hub_y + 16, theme.TEXT),
+    }
+    return picture | faded(hub, ease(gathered * 3 - 2)) | faded(after, ease(shared * 3 - 2))
+
+
+def ledger(floor: Floor, arrival: float) -> Picture:
+    deal, counts = floor.deal, floor.deal.ledger
+    totals = {
+        "samples": counts.size,
+        "delivered": counts.delivered,
+        "repeats": counts.repeated,
+        "dropped": counts.dropped,
+    }
+    totals["reads"] = counts.reads or None
+    known = {name: value for name, value in totals.items() if value is not None}
+    picture: Picture = {}
+    for index, (name, value) in enumerate(known.items()):
+        color = theme.MUTED if not value else theme.TEXT
+        drawn = figure(f"total {name}", _short(value), name, LEFT + index * 310, ORDER_TOP + 10, color)
+        picture |= faded(drawn, staggered(arrival, index, len(known)))
+    columns = ["delivered", "repeats", *["reads"] * bool(counts.reads)]
+    for index, name in enumerate(columns):
+        x = floor.rows_right + 200 + index * 220
+        picture["ledger", name] = Label(name, x, HEADINGS_Y, Type.SMALL + 2, theme.MUTED, align=1)
+        for rank, top in floor.tops.items():
+            value = (counts.ranks[rank].samples, deal.repeats_on(rank), counts.ranks[rank].reads)[index]
+            color = floor.hue(rank) if value else theme.FAINT
+            picture["ledger", name, rank] = Label(f"{value:,}", x, top + HEIGHT / 2, Type.HEADING, color, 1, bold=True)
+    return picture
