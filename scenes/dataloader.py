@@ -5,6 +5,6 @@ from scenes.widgets.dataloader.stage import DataloaderStage
 
 
 class Dataloader(Lesson):
-    kind = "dataloader"
-    sample = "dataloader.jsonl"
+    name = "dataloader"
+    samples = ("dataloader.jsonl",)
     stage_type = DataloaderStage

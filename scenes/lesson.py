@@ -8,13 +8,13 @@ from typing import Any, ClassVar, Protocol
 
 from manim import Animation, Camera, ManimColor, Mobject, Scene, config, linear
 
-from scenes.lessons import checked_run
-from scenes.storyboards.beats import TRANSITION, Beat, Storyboard
-from scenes.widgets import theme
+from scenes.lessons import checked_run, lesson_for
+from scenes.storyboards.beats import TRANSITION, Beat, Chapter, Storyboard
 from scenes.widgets.camera import RepaintingCamera
 from scenes.widgets.canvas import Canvas
 from scenes.widgets.frame import frame
 from scenes.widgets.shapes import Picture, blend
+from scenes.widgets.theme import BACKGROUND, checked_theme, rgb
 from simulator.errors import InputError
 from simulator.trace.reader import read
 from simulator.trace.trace import Run
@@ -24,8 +24,6 @@ _SAMPLES = Path(__file__).parent.parent / "assets"
 
 class Stage(Protocol):
     """What is particular to one lesson."""
-
-    def __init__(self, run: Run) -> None: ...
 
     @property
     def storyboard(self) -> Storyboard[Any]: ...
@@ -38,40 +36,45 @@ class Stage(Protocol):
 class Take:
     """One beat, ready to be shown at any moment of it."""
 
+    chapter: Chapter[Any]
     beat: Beat[Any]
     start: float
     show: Callable[[float], None]
 
 
 class Lesson(Scene):
-    kind: ClassVar[str]
-    sample: ClassVar[str]
-    stage_type: ClassVar[type[Stage]]
+    name: ClassVar[str]
+    samples: ClassVar[tuple[str, ...]]  # in assets/
+    stage_type: ClassVar[Callable[..., Stage]]
 
-    def __init__(
-        self, run: Run | None = None, progress: Callable[[float, float], None] | None = None, **kwargs: Any
-    ) -> None:
+    def __init__(self, *runs: Run, theme: str | None = None, **kwargs: Any) -> None:
         """Manim's command line passes no run: then it is the one in TRACEREEL_TRACE, or else the sample."""
-        if run is None:
-            run = checked_run(read(os.environ.get("TRACEREEL_TRACE") or _SAMPLES / self.sample))
-        if run.kind != self.kind:
-            raise InputError(f"This scene shows {self.kind} runs, not {run.kind}. Use `tracereel render`.")
-        self.stage = self.stage_type(run)
-        self.canvas = Canvas()
-        self._progress = progress
+        runs = runs or tuple(checked_run(read(path)) for path in self._traces())
+        if lesson_for(runs) != self.name:
+            raise InputError(f"This is the {self.name} lesson, and that trace needs another. Use `tracereel render`.")
+        self.runs = runs
+        self.stage = type(self).stage_type(*runs)
+        self.canvas = Canvas(checked_theme(theme or os.environ.get("TRACEREEL_THEME") or "dark"))
         # The cache would hash the whole trace at each beat.
         config.disable_caching = True
         super().__init__(**{"camera_class": RepaintingCamera, **kwargs})
         if not isinstance(self.camera, Camera):
             raise InputError("The lessons need Manim's Cairo renderer. Leave out --renderer.")
-        self.camera.background_color = ManimColor(theme.BACKGROUND)
+        self.camera.background_color = ManimColor(rgb(BACKGROUND, self.canvas.look))
 
-    def takes(self) -> Iterator[Take]:
+    def _traces(self) -> list[Path]:
+        if named := os.environ.get("TRACEREEL_TRACE"):
+            return [Path(path) for path in (named.split(os.pathsep) if self.samples[1:] else [named])]
+        if not (_SAMPLES / self.samples[0]).exists():
+            raise InputError("The sample traces come only with the repository. Name a trace in TRACEREEL_TRACE.")
+        return [_SAMPLES / sample for sample in self.samples]
+
+    def takes(self, only_chapter: str | None = None) -> Iterator[Take]:
         storyboard = self.stage.storyboard
         previous: Picture = {}
         start = 0.0
         for index, chapter in enumerate(storyboard.chapters):
-            for beat in chapter.beats:
+            for beat in chapter.beats if only_chapter in (None, chapter.name) else ():
                 surround = frame(storyboard, index, beat.caption)
                 # The first frame is often the thumbnail, so the video opens on its title and not on black.
                 before = previous or surround
@@ -81,17 +84,14 @@ class Lesson(Scene):
                 ) -> None:
                     self.canvas.present(blend(before, surround | self.stage.draw(beat, elapsed), elapsed / TRANSITION))
 
-                yield Take(beat, start, show)
+                yield Take(chapter, beat, start, show)
                 previous = surround | self.stage.draw(beat, beat.seconds)
                 start += beat.seconds
 
     def construct(self) -> None:
         self.add(self.canvas)
-        total = self.stage.storyboard.seconds
         for take in self.takes():
             self.play(_Playing(self.canvas, take))
-            if self._progress is not None:
-                self._progress(take.start + take.beat.seconds, total)
 
     def get_moving_and_static_mobjects(self, animations: Iterable[Animation]) -> tuple[list[Mobject], list[Mobject]]:
         """Manim would fix the canvas's members when a beat starts, but they come and go within it."""

@@ -1,5 +1,6 @@
 """Which lesson shows which kind of run."""
 
+from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
 
@@ -8,14 +9,18 @@ from simulator.trace.audit import audit, violations
 from simulator.trace.quantities import counted
 from simulator.trace.trace import Run, Trace
 
-# A run's kind, to the module under `scenes` (also the video's name) and the scene in it.
-LESSONS = {"offload": ("offload", "Offload"), "dataloader": ("dataloader", "Dataloader")}
+# A lesson is named for the kind of run that it shows. Its scene is `scenes.<name>.<Name>`.
+LESSONS = ("offload", "dataloader")
 
 
-def scene_of(run: Run) -> Any:
+def lesson_for(runs: Sequence[Run]) -> str:
+    return runs[0].kind
+
+
+def scene_of(*runs: Run) -> Any:
     """The scene class. Importing it takes Manim."""
-    module, name = LESSONS[run.kind]
-    return getattr(import_module(f"scenes.{module}"), name)
+    name = lesson_for(runs)
+    return getattr(import_module(f"scenes.{name}"), name.capitalize())
 
 
 def checked_run(trace: Trace, run_id: int | None = None) -> Run:

@@ -5,6 +5,6 @@ from scenes.widgets.offload.stage import OffloadStage
 
 
 class Offload(Lesson):
-    kind = "offload"
-    sample = "offload.jsonl"
+    name = "offload"
+    samples = ("offload.jsonl",)
     stage_type = OffloadStage

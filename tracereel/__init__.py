@@ -6,8 +6,12 @@ The names in `__all__` are public. They are imported on first use, so recording 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from simulator import __version__
-from simulator.errors import TracereelError
+from tracereel.shadowing import require_own
+
+require_own("simulator")
+
+from simulator import __version__  # noqa: E402
+from simulator.errors import TracereelError  # noqa: E402
 
 if TYPE_CHECKING:
     from scenes.publishing.render import render
@@ -30,6 +34,7 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'tracereel' has no attribute {name!r}")
+    require_own(_HOMES[name].partition(".")[0])
     return getattr(import_module(_HOMES[name]), name)
 
 

@@ -69,6 +69,7 @@ class Storyboard(Generic[Shot]):
     conditions: list[str]  # on every frame and never cut, such as "GPU emulated in RAM"
     footnote: str
     chapters: list[Chapter[Shot]]
+    featured: str  # the chapter that the GIF and the poster are taken from
 
     @property
     def beats(self) -> list[Beat[Shot]]:

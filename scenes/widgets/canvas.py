@@ -13,7 +13,7 @@ _MANIM_STROKES_PER_UNIT = 100
 class Drawn(VMobject):
     """One shape on screen. It is never changed: a changed shape gets a new one."""
 
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: Shape, look: str) -> None:
         super().__init__()
         self.shape = shape
         if isinstance(shape, Box):
@@ -30,8 +30,11 @@ class Drawn(VMobject):
         )
         self.points = np.zeros((len(path), 3))
         self.points[:, :2] = (path - np.array([theme.WIDTH / 2, theme.HEIGHT / 2])) * np.array([unit, -unit])
-        self.fill_rgbas = np.array([[*(fill or theme.BACKGROUND), shape.opacity if fill else 0]])
-        self.stroke_rgbas = np.array([[*(stroke or theme.BACKGROUND), shape.opacity if stroke else 0]])
+        fill_rgb = theme.rgb(fill or theme.BACKGROUND, look, "text" if isinstance(shape, Label) else "fill")
+        self.fill_rgbas = np.array([[*fill_rgb, shape.opacity if fill else 0]])
+        self.stroke_rgbas = np.array(
+            [[*theme.rgb(stroke or theme.BACKGROUND, look, "line"), shape.opacity if stroke else 0]]
+        )
         self.stroke_width = stroke_width * unit * _MANIM_STROKES_PER_UNIT if stroke else 0
         self.background_stroke_width = 0
 
@@ -41,14 +44,15 @@ class Drawn(VMobject):
 
 
 class Canvas(VGroup):
-    def __init__(self) -> None:
+    def __init__(self, look: str) -> None:
         super().__init__()
+        self.look = look
         self.drawn: dict[Key, Drawn] = {}
 
     def present(self, picture: Picture) -> None:
         before = self.drawn
         self.drawn = {
-            key: before[key] if key in before and before[key].shape == shape else Drawn(shape)
+            key: before[key] if key in before and before[key].shape == shape else Drawn(shape, self.look)
             for key, shape in sorted(picture.items(), key=lambda item: item[1].z)
         }
         self.submobjects = list(self.drawn.values())

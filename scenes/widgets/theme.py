@@ -1,8 +1,17 @@
 """Colours by meaning, and the grid that every lesson shares. Lengths are pixels of a 1920×1080 frame, y downwards."""
 
 from enum import IntEnum
+from functools import lru_cache
+from itertools import zip_longest
+from typing import Literal
 
-Color = tuple[float, float, float]
+from simulator.errors import InputError
+
+# How much of each named colour is in it. Only drawing turns that into RGB, so widgets know nothing of themes.
+Color = tuple[float, ...]
+Rgb = tuple[float, float, float]
+Use = Literal["fill", "line", "text"]
+
 
 WIDTH, HEIGHT = 1920, 1080
 MARGIN = 80
@@ -22,28 +31,48 @@ class Type(IntEnum):
     HERO = 96
 
 
-def rgb(code: str) -> Color:
-    red, green, blue = bytes.fromhex(code.removeprefix("#"))
-    return red / 255, green / 255, blue / 255
+# Okabe-Ito hues, adjusted to keep 4.5:1. On white, a hue that suits a fill is too pale for a line or for text.
+_PALETTE: list[list[bytes]] = []
+
+
+def _named(dark: str, light_fill: str, light_line: str = "", light_text: str = "") -> Color:
+    line = light_line or light_fill
+    _PALETTE.append([bytes.fromhex(code) for code in (dark, light_fill, line, light_text or line)])
+    return (0.0,) * (len(_PALETTE) - 1) + (1.0,)
+
+
+BACKGROUND = _named("0E1117", "FCFCFD")
+PANEL = _named("171C24", "F0F2F6")
+DIMMED = _named("2B313B", "DFE3EA")
+OUTLINE = _named("4A5462", "AEB7C3")
+TEXT = _named("F2F4F7", "141A22")
+MUTED = _named("A4AEBB", "454F5C")
+FAINT = _named("7C8794", "616C7A")  # the dimmest text that keeps 4.5:1 on the background
+INK = _named("0B0E13", "0B0E13")  # text on a hue
+
+RESIDENT = _named("56B4E9", "6CBDEC", "1F8FD0", "0067A3")
+STORED = _named("36597A", "BFD0E2", "7F9BB8")
+TRANSIT = _named("E69F00", "F2B233", "CF8600", "8F5C00")
+COMPUTING = _named("2BBF93", "45C9A1", "009E73", "007454")
+WAITING = _named("F0743A", "F0743A", "D55E00", "B04400")
+PINK = _named("D58BB4", "E0A1C4", "C2689A", "A03D75")
+YELLOW = _named("F0E442", "F0E442", "9C9100", "6E6600")
+RANKS = (RESIDENT, TRANSIT, COMPUTING, PINK, YELLOW, WAITING)
 
 
 def mix(a: Color, b: Color, share: float) -> Color:
-    return a[0] + (b[0] - a[0]) * share, a[1] + (b[1] - a[1]) * share, a[2] + (b[2] - a[2]) * share
+    return a if a == b else tuple(x + (y - x) * share for x, y in zip_longest(a, b, fillvalue=0.0))
 
 
-BACKGROUND = rgb("#0E1117")
-PANEL = rgb("#171C24")
-DIMMED = rgb("#2B313B")
-OUTLINE = rgb("#4A5462")
-TEXT = rgb("#F2F4F7")
-MUTED = rgb("#A4AEBB")
-FAINT = rgb("#7C8794")  # the dimmest text that keeps 4.5:1 on the background
-INK = rgb("#0B0E13")  # text on a bright fill
+def checked_theme(theme: str) -> str:
+    if theme not in ("dark", "light"):
+        raise InputError(f"Unknown theme {theme!r}. Use dark or light.")
+    return theme
 
-# Okabe-Ito hues; green and vermilion are lightened to keep 4.5:1 against the background and the ink.
-RESIDENT = rgb("#56B4E9")
-STORED = rgb("#36597A")
-TRANSIT = rgb("#E69F00")
-COMPUTING = rgb("#2BBF93")
-WAITING = rgb("#F0743A")
-RANKS = (RESIDENT, TRANSIT, COMPUTING, rgb("#D58BB4"), rgb("#F0E442"), WAITING)
+
+@lru_cache(maxsize=4096)
+def rgb(color: Color, theme: str, use: Use = "fill") -> Rgb:
+    column = 0 if theme == "dark" else 1 + ("fill", "line", "text").index(use)
+    parts = [(weight, row[column]) for weight, row in zip(color, _PALETTE, strict=False)]
+    red, green, blue = (sum(weight * code[channel] for weight, code in parts) / 255 for channel in range(3))
+    return red, green, blue

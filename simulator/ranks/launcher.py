@@ -62,7 +62,7 @@ def launch(
         raise InputError(f"{ranks:,} processes are too many to start on one machine; the most is {MOST_RANKS}.")
     context = multiprocessing.get_context("forkserver")
     # Forked from a process that has imported torch, a rank starts in milliseconds.
-    context.set_forkserver_preload([__name__, "torch._dynamo"])
+    context.set_forkserver_preload(["torch.distributed", "torch._dynamo"])
     with ExitStack() as stack:
         store = _loopback_store()
         if trace is not None:

@@ -43,13 +43,14 @@ class Seen:
         )
 
     def is_filled(self, color):
-        return self.opacity == 1 and np.allclose(self.fill, color)
+        return self.opacity == 1 and np.allclose(self.fill, theme.rgb(color, "dark"))
 
 
 class Screen:
     def __init__(self, scene):
         keys = {id(mobject): key for key, mobject in scene.canvas.drawn.items()}
         scale = 1920 / config.frame_width
+        self.look = scene.canvas.look
         self.items = {}
         for mobject in scene.canvas.family_members_with_points():
             x, y = 960 + mobject.points[:, 0] * scale, 540 - mobject.points[:, 1] * scale
@@ -69,7 +70,7 @@ class Screen:
         return [seen for seen in self.items.values() if seen.text]
 
     def backdrop(self, text):
-        color = theme.BACKGROUND
+        color = theme.rgb(theme.BACKGROUND, self.look)
         for seen in self.items.values():
             if seen is text:
                 break

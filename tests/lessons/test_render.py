@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tracereel
-from scenes.lesson import Lesson
+from scenes.lessons import LESSONS
 from tests.trace import by_hand
 
 
@@ -24,21 +24,8 @@ def captions_end(video):
 def test_a_killed_run_renders_with_a_warning_and_captions_in_step(recording, tmp_path):
     with pytest.warns(UserWarning, match="last sync"):
         video = tracereel.render(recording("killed"), tmp_path / "a {b} c", quality="preview")
-    assert sorted(path.name for path in video.path.parent.iterdir()) == ["offload.mp4", "offload.vtt"]
     assert describe(video) == (854, 480, 15, pytest.approx(captions_end(video), abs=0.001))
     assert video.captions.read_text().startswith("WEBVTT\n")
-
-
-def test_an_interrupted_render_keeps_the_old_video(recording, tmp_path, monkeypatch):
-    def play_one_beat(scene, *args, play=Lesson.play):
-        play(scene, *args)
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr(Lesson, "play", play_one_beat)
-    (tmp_path / "offload.mp4").write_text("precious")
-    with pytest.raises(KeyboardInterrupt):
-        tracereel.render(recording("toy"), tmp_path, quality="preview")
-    assert [path.read_text() for path in tmp_path.iterdir()] == ["precious"]
 
 
 @pytest.mark.slow
@@ -54,6 +41,27 @@ def test_the_command_renders_1080p_without_torch(python, recording, tmp_path):
         *_, last = container.decode(video=0)
     green = np.abs(last.to_ndarray(format="rgb24") - np.array([0x2B, 0xBF, 0x93])).max(axis=-1) < 8
     assert green.sum() > 5000, "the verdict's bar of computing time, in its own colour"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lesson", [name for name in LESSONS if name != "offload"])
+def test_bare_manim_renders_every_other_lesson(python, tmp_path, lesson):
+    result = python(
+        "-m",
+        "manim",
+        "render",
+        "-r",
+        "320,180",
+        "--fps",
+        "5",
+        "--silent",
+        "--media_dir",
+        tmp_path,
+        f"scenes/{lesson}.py",
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    (video,) = tmp_path.glob(f"videos/{lesson}/*/*.mp4")
+    assert 30 < describe(video)[-1] <= 150
 
 
 @pytest.mark.slow

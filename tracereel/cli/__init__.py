@@ -17,6 +17,7 @@ app = typer.Typer(
     help="Run a real model, record what happened, and turn the record into a lesson.",
     no_args_is_help=True,
     add_completion=False,
+    rich_markup_mode=None,  # Rich would double the time that --help takes.
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )

@@ -7,23 +7,30 @@ import typer
 
 from simulator.trace.reader import read
 from tracereel.cli.terminal import complain, progress, say
+from tracereel.shadowing import require_own
 
 
 def render(
     trace: Annotated[Path, typer.Argument(metavar="TRACE", help="A recorded trace.")],
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="The folder for the video.")] = Path(
-        "out"
-    ),
+    other: Annotated[Path | None, typer.Argument(metavar="[OTHER_TRACE]", help="A second run, to compare.")] = None,
+    output: Annotated[str, typer.Option("--output", "-o", metavar="DIR", help="The folder for the video.")] = "out",
     quality: Annotated[str, typer.Option(help="preview (480p), hd (1080p) or 4k.")] = "hd",
+    theme: Annotated[str, typer.Option(help="dark or light.")] = "dark",
+    chapter: Annotated[str | None, typer.Option(metavar="NAME", help="Render only this chapter.")] = None,
     run: Annotated[int | None, typer.Option(metavar="ID", help="Which run, if the trace holds several.")] = None,
 ) -> None:
-    """Turn a trace into a lesson video with captions."""
-    from scenes.publishing.render import render_trace
+    """Turn a trace into a lesson video, with captions, a poster, a GIF and snippets to embed it."""
+    require_own("scenes")
+    from scenes.publishing.render import Options, render_traces
 
-    recorded = read(trace)
-    for warning in recorded.warnings:
+    options = Options(quality, theme, chapter, run)
+    traces = [read(path) for path in (trace, other) if path is not None]
+    for warning in (warning for each in traces for warning in each.warnings):
         complain("warning", warning)
     with progress("Rendering") as rendered:
-        video = render_trace(recorded, output, quality, run, rendered)
-    say(f"Video     {video.path}")
-    say(f"Captions  {video.captions}")
+        video = render_traces(traces, Path(output), options, rendered)
+    if video.reused:
+        say("Nothing has changed, so the earlier render is kept.")
+    say(f"Video      {video.path}")
+    say(f"Beside it  {video.path.stem}.vtt (captions), .chapters.vtt, .png (poster), .txt (transcript), .gif")
+    say(f"To embed   {video.path.stem}.html, .md or .rst")

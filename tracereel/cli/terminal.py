@@ -1,6 +1,7 @@
 """Terminal output. Markup is off throughout, so users' text stays text."""
 
 import signal
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -11,6 +12,8 @@ from rich.table import Table
 from rich.text import Text
 
 from simulator.trace.quantities import printable
+
+_LOG_INTERVAL = 10.0
 
 out = Console(markup=False, highlight=False, emoji=False)
 err = Console(markup=False, highlight=False, emoji=False, stderr=True)
@@ -46,13 +49,25 @@ def plain_table() -> Table:
 
 @contextmanager
 def progress(description: str) -> Iterator[Callable[[float, float], None]]:
-    """Yields `report(done, total)`. A terminal gets a bar; a log gets one plain line."""
+    """Yields `report(done, total)`. A terminal gets a bar; a log gets a plain line, and more if it is slow."""
     if not err.is_terminal:
         err.print(f"{description}...", soft_wrap=True)
-        yield lambda done, total: None
+        yield _logged(description)
         return
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
     # Redrawing competes with the run that is being timed, so it is done seldom.
     with Progress(*columns, console=err, transient=True, refresh_per_second=2) as bar:
         task = bar.add_task(description, total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+def _logged(description: str) -> Callable[[float, float], None]:
+    due = time.monotonic() + _LOG_INTERVAL
+
+    def report(done: float, total: float) -> None:
+        nonlocal due
+        if total and time.monotonic() >= due:
+            due = time.monotonic() + _LOG_INTERVAL
+            err.print(f"{description}: {done / total:.0%}...", soft_wrap=True)
+
+    return report

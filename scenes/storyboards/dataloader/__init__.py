@@ -35,4 +35,4 @@ def dataloader_storyboard(cast: Cast, window: Window) -> Storyboard[Shot]:
     conditions = [RECORDINGS[run.status]]
     conditions += ["no process group"] * (run.rank_count > 1 and run.settings.get("backend", "") is None)
     footnote = "Moves show the order of the steps, not how long they took. Ranks, steps and epochs count from 0."
-    return Storyboard(" · ".join(facts), conditions, footnote, chapters)
+    return Storyboard(" · ".join(facts), conditions, footnote, chapters, featured="dealing")

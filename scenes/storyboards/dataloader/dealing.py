@@ -81,7 +81,7 @@ def dealing(cast: Cast, window: Window, script: Script) -> None:
         return
     script.set(addressed=True)
     if rule := _rule(cast):
-        script.say(rule, code="deal=", dimmed=Part.DATASET | Part.RANKS)
+        script.say(rule, code="deal=", dimmed=Part.DATASET)
     script.bring(Part.COUNTERS)
     _first_step(cast, script)
     beats = [usual] if window.whole_order else [min(usual, len(first.steps) - 1), usual]

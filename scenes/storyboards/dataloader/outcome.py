@@ -43,7 +43,7 @@ def gradients(cast: Cast, window: Window, script: Script) -> None:
     own = [part.before for part in parts if part and part.before is not None and part.after is not None]
     if len(own) < max(2, cast.run.rank_count):
         return
-    script.set(parts=Part.DATASET | Part.ORDER | Part.RANKS | Part.GRADIENTS, step=deal.steps[0])
+    script.set(parts=Part.DATASET | Part.ORDER | Part.RANKS | Part.GRADIENTS, addressed=False, step=deal.steps[0])
     aside = {"dimmed": Part.DATASET | Part.ORDER, "one_step": True}
     script.say(
         "From its batch, each rank works out a gradient: how each weight should change. Here is one weight’s.", **aside

@@ -42,4 +42,5 @@ def _storyboard(cast: Cast, script: Script) -> Storyboard[Shot]:
         conditions,
         "Sizes count the weights only, not the working memory (activations, KV cache).",
         chapters,
+        featured="token",
     )

@@ -6,14 +6,13 @@ from typing import Literal
 from scenes.widgets import theme
 from scenes.widgets.shapes import Box, Hatch, Key, Label, Picture, ease
 from scenes.widgets.theme import Color, Type
-from scenes.widgets.typesetting import width_of
 
 Style = Literal["solid", "repeat", "dropped", "hole"]
 
 
 def card(name: Key, sample: int, box: Box, color: Color = theme.STORED, style: Style = "solid", z: int = 1) -> Picture:
     text = str(sample)
-    size = Type.LABEL if width_of("0" * max(2, len(text)), Type.LABEL, bold=True) + 18 <= box.width else Type.SMALL
+    size = Type.LABEL if len(text) <= 2 and 48 <= box.width <= 62 else Type.SMALL
     label = Label(text, *box.centre, size, theme.TEXT if color == theme.STORED else theme.INK, 0.5, bold=True, z=z + 2)
     if style == "solid":
         return {name: replace(box, fill=color, z=z), ("label", *name): label}

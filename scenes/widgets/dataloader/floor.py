@@ -13,7 +13,7 @@ from scenes.widgets.theme import LEFT, RIGHT, Color, Type
 from scenes.widgets.typesetting import width_of
 
 HEIGHT, GAP, ELLIPSIS = 54, 4, 34
-DATASET_TOP, ORDER_TOP, HEADINGS_Y, RANKS_TOP, BOTTOM = 136, 268, 392, 424, 866
+DATASET_TOP, ORDER_TOP, HEADINGS_Y, RANKS_TOP, BOTTOM = 136, 268, 392, 424, 858
 PANEL_LEFT = 1168
 FRAME = 8
 _ROW_ROOM = PANEL_LEFT - 40 - LEFT

@@ -60,7 +60,9 @@ def order_row(floor: Floor, shot: Shot, step: int, progress: float) -> Picture:
         if share:
             picture |= _card(floor, shot, each, between(floor.in_dataset(each.sample), row.boxes[each], share), share)
     for index, each in enumerate(padding if shot.tail != "plain" else ()):
-        share = turn(progress, index, len(padding), 0.7) if shot.action is Action.PAD else float(shot.tail == "settled")
+        share = (
+            turn(progress, index, len(padding), 0.92) if shot.action is Action.PAD else float(shot.tail == "settled")
+        )
         if share < 1:
             picture |= card(("hole", each.step, each.place), each.sample, row.boxes[each], style="hole")
         if share:
@@ -109,13 +111,15 @@ def _addresses(floor: Floor, shot: Shot, row: Row) -> Picture:
     picture: Picture = (
         {("address",): Label("to rank", LEFT - 14, _ADDRESS_Y, color=theme.MUTED, align=1)} if terse else {}
     )
-    for name, (left, right), (first, *_) in zip(names, spans, groups, strict=True):
+    for name, (left, right), (first, *others) in zip(names, spans, groups, strict=True):
         options = [name[1] if terse else f"to {name[0]}"]
         if first.dropped:
             options = ["dropped", "–"] if shot.tail == "settled" else []
         if first.padded and shot.tail == "plain":
             continue
         if text := first_fitting(options, right - left + 6, Type.SMALL):
+            if shot.tail == "plain":
+                right = max(row.boxes[each].right for each in (first, *others) if not each.padded)
             picture["address", first.step, first.place] = Label(
                 text, (left + right) / 2, _ADDRESS_Y, color=theme.MUTED, align=0.5
             )
