@@ -1,6 +1,6 @@
 """Iterates one rank's share of a dataset of indices, beside Accelerate's shard in the same run.
 
-python benchmarks/sharding.py
+python -m benchmarks.sharding
 """
 
 import tempfile
@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from accelerate.data_loader import prepare_data_loader
-from timing import race
 from torch.utils.data import DataLoader
 
 import tracereel
+from benchmarks.timing import race
 
 
 def plain(size: int, batch_size: int, shuffle: bool) -> DataLoader[Any]:

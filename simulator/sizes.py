@@ -39,3 +39,14 @@ def parse_size(size: str | float, name: str = "size") -> Size:
     elif amount.denominator != 1:
         raise InputError(f"The {name} {size!r} is not a whole number of bytes. Add a unit, as in 0.5GB or 50%.")
     return Size(amount)
+
+
+def parse_rate(rate: str | float) -> int:
+    """Bytes a second, from `2GB/s` or `2GB`."""
+    try:
+        size = parse_size(re.sub(r"\s*/\s*s(ec)?\s*$", "", str(rate), flags=re.IGNORECASE))
+    except InputError:
+        size = None
+    if size is None or size.relative or size.of(0) < 1000:
+        raise InputError(f"Cannot use the link speed {rate!r}. Write it like 2GB/s or 500MB/s, and from 1kB/s.")
+    return size.of(0)

@@ -1,15 +1,18 @@
 import subprocess
 import sys
+from contextlib import suppress
 
 import pytest
 import torch
-from hypothesis import settings
 
 from tests.models import llama_config, save_model
 from tests.recordings import RECORDINGS, ROOT
 
-settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
-settings.load_profile("seeded")
+with suppress(ImportError):  # A GPU machine may have only pytest, and runs only the `gpu` tests.
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
+    settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session")
@@ -71,3 +74,10 @@ def manim_config(tmp_path):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """`-m gpu` then imports no test file that needs Manim or a browser."""
+    if config.option.markexpr == "gpu" and collection_path.name.startswith("test_"):
+        return "mark.gpu" not in collection_path.read_text() or None
+    return None

@@ -8,6 +8,8 @@ import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from simulator.errors import InputError
+from simulator.offloading.arrangement import Options
+from simulator.offloading.loading import Skeleton
 from simulator.offloading.sources import locate
 
 GPT2 = "openai-community/gpt2"
@@ -45,9 +47,18 @@ def save_model(folder, config, auto_class=AutoModelForCausalLM, **save_options):
 
 def reference(folder, auto_class=AutoModelForCausalLM, dtype="auto"):
     model = auto_class.from_pretrained(folder, dtype=dtype)
-    for parameter in model.parameters():
+    for parameter in (*model.parameters(), *model.buffers()):
         parameter.data = parameter.data.clone()
     return model
+
+
+def arranged(model, dtype=None, **options):
+    skeleton = Skeleton.of(model, dtype)
+    return skeleton, skeleton.arranged(Options.checked(**options))
+
+
+def smallest(model, **options):
+    return arranged(model, **options)[1].smallest_budget
 
 
 def ids(length=6):
@@ -55,7 +66,7 @@ def ids(length=6):
 
 
 def generate(model, tokens, prompt=None, **options):
-    prompt = ids() if prompt is None else prompt
+    prompt = (ids() if prompt is None else prompt).to(model.device)
     options = {"do_sample": False, "min_new_tokens": tokens} | options
     return model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=tokens, **options)
 

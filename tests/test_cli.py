@@ -24,10 +24,10 @@ def test_offload_chooses_budgets_records_and_checks(cli, tmp_path):
 
 
 def test_check_fails_when_a_copy_goes_wrong(cli, monkeypatch):
-    def copy_badly(self, destination, source):
-        destination.copy_(source * 1.0001 if source.is_floating_point() else source)
+    def send_badly(self, copies, *marks, send=EmulatedGpu.send):
+        return send(self, [(to, of * 1.0001 if of.is_floating_point() else of) for to, of in copies], *marks)
 
-    monkeypatch.setattr(EmulatedGpu, "copy", copy_badly)
+    monkeypatch.setattr(EmulatedGpu, "send", send_badly)
     result = cli("offload", "toy", "--tokens", 2, "--check")
     assert result.returncode == 1
     assert "logits of token 1 differ" in result.stderr
@@ -50,6 +50,8 @@ def test_the_smallest_budget_named_works_and_a_byte_less_does_not(cli):
         (["toy", "--dtype", "int8"], ["dtype", "int8"]),
         (["toy", "--policy", "whim"], ["policy", "static"]),
         (["toy", "--device", "tpu"], ["tpu"]),
+        (["toy", "--device", "cuda:63"], ["cuda:63", "auto or cpu"]),
+        (["toy", "--link", "fast"], ["link speed", "2GB/s"]),
         (["toy", "--prompt", ""], ["empty"]),
         (["toy", "--prompt", "x" * 10_000], ["1024", "10000"]),
         (["./no/such/folder"], ["no folder"]),

@@ -16,14 +16,16 @@ from simulator.errors import TracereelError  # noqa: E402
 if TYPE_CHECKING:
     from scenes.publishing.render import render
     from simulator.offloading.loading import load
+    from simulator.offloading.modules import offload
     from simulator.ranks.recording import record
     from simulator.sharding.loader import shard
     from simulator.trace.reader import read
 
-__all__ = ["TracereelError", "__version__", "load", "read", "record", "render", "shard"]
+__all__ = ["TracereelError", "__version__", "load", "offload", "read", "record", "render", "shard"]
 
 _HOMES = {
     "load": "simulator.offloading.loading",
+    "offload": "simulator.offloading.modules",
     "read": "simulator.trace.reader",
     "record": "simulator.ranks.recording",
     "render": "scenes.publishing.render",

@@ -3,9 +3,14 @@
 import os
 import re
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from simulator.errors import InputError
+from simulator.sizes import parse_rate
 from simulator.trace.quantities import counted
+
+if TYPE_CHECKING:
+    from simulator.devices.base import Device
 
 
 @dataclass(frozen=True)
@@ -47,3 +52,20 @@ def choose_gpus(device: object, count: int = 1) -> Choice:
         return Choice(range(0), f"{count} GPUs would be needed, and {found}" if visible else found)
     needed = f"cuda:{first}" + (f" to cuda:{first + count - 1}, one for each rank" if count > 1 else "")
     raise InputError(f"Cannot run on {needed}: {found}. Use --device auto or cpu.")
+
+
+def open_device(device: object, link: str | float | None = None) -> tuple["Device", str]:
+    """The GPU tier for one process, and why it is that one. A paced `link` is emulated, so `auto` then emulates."""
+    from simulator.devices.emulated import EmulatedGpu
+
+    rate = None if link is None else parse_rate(link)
+    if rate is not None and isinstance(parse_device(device), int):
+        raise InputError("Only an emulated link can be paced. Leave out the link, or use the device cpu.")
+    choice = choose_gpus(device)
+    if not choice.gpus:
+        return EmulatedGpu(rate), choice.reason
+    if rate is not None:
+        return EmulatedGpu(rate), "a paced link is emulated, though a GPU is visible"
+    from simulator.devices.cuda import CudaGpu
+
+    return CudaGpu(choice.gpus[0]), choice.reason

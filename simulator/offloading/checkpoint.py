@@ -1,8 +1,13 @@
-"""A safetensors checkpoint, single or sharded, read in place."""
+"""A checkpoint, single or sharded, safetensors or `.bin`, read in place."""
 
 import json
+import pickle
+import warnings
+import zipfile
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -10,16 +15,47 @@ from safetensors import SafetensorError, safe_open
 from simulator.errors import InputError
 from simulator.trace.quantities import listed
 
-_SINGLE = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
+_USUAL_NAMES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
 
 
-@dataclass(frozen=True)
-class Stored:
-    """A tensor in a file. `view` maps the file: nothing is read until it is used, and then into the page cache."""
-
+class Part(NamedTuple):
     file: str
+    # Maps the file: nothing is read until it is used, and then into the page cache.
     view: torch.Tensor
+    place: tuple[slice, ...] = ()  # where it lies in the whole tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Stored:
+    """A tensor on disk. It has several parts if the model fuses what the checkpoint holds apart."""
+
+    shape: tuple[int, ...]
+    parts: tuple[Part, ...]
+
+    @classmethod
+    def whole(cls, file: str, view: torch.Tensor) -> "Stored":
+        return cls(tuple(view.shape), (Part(file, view),))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.parts[0].view.dtype
+
+    def problem(self, name: str, wanted: torch.Tensor) -> str | None:
+        if wanted.is_floating_point() and wanted.itemsize > 1 and self.dtype.itemsize == 1 and self.dtype != torch.bool:
+            kind = str(self.dtype).removeprefix("torch.")
+            raise InputError(
+                f"{name} is stored as {kind}: a quantised checkpoint cannot be offloaded. Use the unquantised one."
+            )
+        return (
+            None
+            if self.shape == tuple(wanted.shape)
+            else f"{name} has shape {list(self.shape)}, not {list(wanted.shape)}"
+        )
 
 
 @dataclass(frozen=True)
@@ -28,26 +64,65 @@ class Checkpoint:
     tensors: dict[str, Stored]
 
 
-def open_checkpoint(folder: Path) -> Checkpoint:
-    names = _file_names(folder)
+def open_checkpoint(path: Path) -> Checkpoint:
+    """`path` is a file of weights, an index of shards, or a folder with one of those under its usual name."""
+    if path.is_dir():
+        found = next((path / name for name in _USUAL_NAMES if (path / name).is_file()), None)
+        if found is None:
+            raise InputError(
+                f"{path} has no {listed(_USUAL_NAMES).replace(' and ', ' or ')}. Save it with `save_pretrained`."
+            )
+        path = found
+    elif not path.is_file():
+        raise InputError(
+            f"There is no checkpoint at {path}. Give a .safetensors or .bin file, its index, or its folder."
+        )
+    folder, names = path.parent, _shards(path) if path.suffix == ".json" else [path.name]
     if missing := [name for name in names if not (folder / name).is_file()]:
-        raise InputError(f"The checkpoint in {folder} lacks {listed(missing)}, named in {_INDEX}. Download it again.")
+        raise InputError(
+            f"The checkpoint in {folder} lacks {listed(missing)}, named in {path.name}. Download it again."
+        )
     tensors: dict[str, Stored] = {}
     for name in names:
+        read = _safetensors if name.endswith(".safetensors") else _pickled
         try:
-            with safe_open(folder / name, framework="pt") as file:
-                tensors |= {key: Stored(name, file.get_tensor(key)) for key in file.keys()}  # noqa: SIM118
-        except (SafetensorError, OSError, RuntimeError) as error:
+            tensors |= {key: Stored.whole(name, view) for key, view in read(folder / name).items()}
+        except (SafetensorError, OSError, RuntimeError, EOFError, LookupError, ValueError) as error:
             raise InputError(f"Cannot read {folder / name}: {error}. If it is damaged, download it again.") from None
     return Checkpoint({name: (folder / name).stat().st_size for name in names}, tensors)
 
 
-def _file_names(folder: Path) -> list[str]:
-    if (folder / _SINGLE).is_file():
-        return [_SINGLE]
-    if not (folder / _INDEX).is_file():
-        raise InputError(f"{folder} has no {_SINGLE} or {_INDEX}. Save the model with `save_pretrained`.")
+def _shards(index: Path) -> list[str]:
     try:
-        return sorted({str(name) for name in json.loads((folder / _INDEX).read_bytes())["weight_map"].values()})
+        return sorted({str(name) for name in json.loads(index.read_bytes())["weight_map"].values()})
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
-        raise InputError(f"{folder / _INDEX} is not JSON with a 'weight_map'. Download it again.") from None
+        raise InputError(f"{index} is not JSON with a 'weight_map'. Download it again.") from None
+
+
+def _safetensors(path: Path) -> dict[str, torch.Tensor]:
+    with safe_open(path, framework="pt") as file:
+        return {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+
+
+def _pickled(path: Path) -> dict[str, torch.Tensor]:
+    mappable = zipfile.is_zipfile(path)
+    try:
+        content: Any = torch.load(path, map_location="cpu", weights_only=True, mmap=mappable)
+    except pickle.UnpicklingError:
+        raise InputError(
+            f"{path} is damaged, or holds more than tensors, and loading that could run code. Save only the state dict."
+        ) from None
+    if not mappable:
+        warnings.warn(
+            f"{path.name} is in torch's oldest format, and was read whole into RAM. Save it anew.", stacklevel=1
+        )
+    tensors = (
+        {key: v for key, v in content.items() if isinstance(v, torch.Tensor)} if isinstance(content, Mapping) else {}
+    )
+    if not tensors:
+        raise InputError(f"{path} is not a state dict: it maps no names to tensors. Save `model.state_dict()` alone.")
+    if odd := next(
+        (key for key, tensor in tensors.items() if tensor.is_quantized or tensor.layout != torch.strided), None
+    ):
+        raise InputError(f"{odd} in {path} is quantised or sparse, and cannot be offloaded. Use plain tensors.")
+    return {key: tensor.detach() for key, tensor in tensors.items()}

@@ -2,90 +2,242 @@
 
 import functools
 import threading
-from collections.abc import Callable, Iterator
-from typing import Any
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from simulator.devices.base import Device
-from simulator.errors import RunError
-from simulator.offloading.checkpoint import Checkpoint
+from simulator.devices.base import Device, Mark
+from simulator.errors import InputError
+from simulator.offloading.cache import Group
 from simulator.offloading.journal import Journal
+from simulator.offloading.lodging import RAISE_THE_BUDGET, refuse_backward
+from simulator.offloading.mover import CPU, DISK, GPU
 from simulator.offloading.planner import Plan
-from simulator.offloading.tiers import GPU, Tiers
+from simulator.offloading.tiers import Tiers
 from simulator.offloading.units import Layer, Structure
+from simulator.offloading.weights import Block
 from simulator.trace import events
+
+Storages = Mapping[Block, torch.UntypedStorage]
 
 
 class Engine:
     def __init__(
-        self, structure: Structure, checkpoint: Checkpoint, plan: Plan, device: Device, settings: dict[str, Any]
+        self,
+        structure: Structure,
+        files: Mapping[str, int] | None,
+        plan: Plan,
+        device: Device,
+        settings: dict[str, Any],
     ) -> None:
-        self.device = device
-        self.journal = Journal(device, self._describe)
-        # There is one slot, so threads that share the model take turns.
-        self.lock = threading.RLock()
-        self._structure = structure
-        self._checkpoint = checkpoint
-        self._settings = settings
-        self._tiers = Tiers(structure, plan, device, self.journal)
-        self._steps = 0
+        """`files` gives the size of each file of the checkpoint. It is None for a model whose home is CPU RAM."""
+        self.device, self.structure = device, structure
+        self.journal = Journal(device, self._describe, lambda: self.tiers.mover.oldest_unnoted)
+        self.tiers: Tiers = Tiers(structure, plan, device, self.journal)
+        # Copying ahead into the next pass is done only where one is known to come, so no copy is wasted.
+        self.passes_to_come = 0
+        self._files, self._settings = files, settings
+        self._unit_of = {block: unit for unit in structure.units for block in unit.blocks}
+        self._first_user = {unit: layer for layer in reversed(structure.layers) for unit in layer.units}
+        self._lock = threading.RLock()  # There is one room on the GPU, so threads that share the model take turns.
+        self._depth = self._steps = 0
+        self._interrupted = self._in_step = self._in_forward = False
+        self._step_start: Mark | None = None
+        self._running: dict[object, tuple[Layer, Mark]] = {}
+
+    def __reduce__(self) -> NoReturn:
+        raise InputError("An offloaded model cannot be copied or pickled. Load it again, or save its state_dict().")
 
     def attach(self, model: nn.Module, progress: Callable[[int, int], None]) -> None:
-        # Slots made under `inference_mode` could not be refilled outside it.
-        with torch.inference_mode(False), torch.no_grad(), self.journal.page():
-            self._tiers.place(progress)
-        # Wrapping `forward`, unlike a pair of hooks, also cleans up after a KeyboardInterrupt.
-        for layer in self._structure.layers:
-            wrap_method(layer.module, "forward", functools.partial(self._run_layer, layer))
-        wrap_method(model, "forward", self._run_step)
+        # Memory made under `inference_mode` could not be refilled outside it.
+        with torch.inference_mode(False), torch.no_grad(), self.session():
+            self.tiers.place(self._lend, self._files is not None, progress)
+        # Wrapping `forward`, unlike hooks, leaves torch's fast paths on, and cleans up after a KeyboardInterrupt.
+        for layer in self.structure.layers:
+            wrap_method(layer.module, "forward", functools.partial(self.run_layer, layer))
+        wrap_method(model, "forward", self.run_step)
 
-    def _describe(self) -> Iterator[events.Event]:
-        self._steps = 0
-        yield events.RunStart(t=0, kind="offload", engine="tracereel", settings=self._settings)
-        yield from self._tiers.describe(self._checkpoint)
-        for order, layer in enumerate(self._structure.layers):
-            units = [unit.name for unit in layer.units]
-            yield events.Module(t=0, name=layer.name, parent=layer.parent, order=order, units=units, role=layer.role)
+    @contextmanager
+    def session(self) -> Iterator[None]:
+        """Whatever uses the weights does so in here. When the outermost one ends, nothing is under way."""
+        with self._lock:
+            if self._depth:
+                yield
+                return
+            with self.journal.page():
+                try:
+                    self._depth = 1
+                    self.device.enter()
+                    if self._interrupted:
+                        self._recover()
+                    self._interrupted = True
+                    yield
+                    self.tiers.drop_idle()
+                    self._interrupted = False
+                finally:
+                    self._depth = 0
+                    if self._interrupted:
+                        self._recover()
+                    self._in_step, self.passes_to_come = False, 0
 
-    def _run_step(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        # Autograd would keep views of the slot, which the next layer overwrites.
-        with self.lock, torch.no_grad(), self.journal.page():
-            start = self.device.mark()
-            output = forward(*args, **kwargs)
-            self.journal.note(events.Step, start, self.device.mark(), index=self._steps)
+    def begin_step(self) -> None:
+        """Called before the model's own forward where, as with an encoder, part of the first pass runs apart."""
+        if not self._in_step:
+            self._in_step, self._step_start = True, self._mark()
+            self.passes_to_come = max(0, self.passes_to_come - 1)
+
+    def run_step(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with self.session(), _without_saving():
+            if self._in_forward:
+                return forward(*args, **kwargs)
+            self.begin_step()
+            args, kwargs = self.on_device((args, kwargs))
+            try:
+                self._in_forward = True
+                output = forward(*args, **kwargs)
+            finally:
+                self._in_forward = self._in_step = False
+            self.tiers.drop_idle(but=list(self.tiers.underway) if self.passes_to_come else ())
+            self.tiers.order.end_pass()
+            self.journal.note(events.Step, self._step_start, self._mark(), index=self._steps)
             self._steps += 1
             return output
 
-    def _run_layer(self, layer: Layer, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        with self.lock, torch.no_grad(), self.journal.page():
-            if not self._tiers.streams(layer):
-                return self._compute(layer, forward, args, kwargs)
-            if self._tiers.slot_is_taken or self._tiers.slot_is_referenced:
-                raise RunError(
-                    f"{layer.name} needs the GPU slot while another layer's weights in it are still in use. "
-                    "Raise the GPU budget; gpu='100%' keeps every weight there."
-                )
-            try:
-                self._tiers.fetch(layer)
-                output = self._compute(layer, forward, args, kwargs)
-                # A layer may return its own weights, as position tables do; those must outlive the slot.
-                return tree_map_only(torch.Tensor, self._outside_slot, output)
-            finally:
-                self._tiers.drop()
+    def on_device(self, inputs: Any) -> Any:
+        device = self.device.torch_device
+        return inputs if device.type == "cpu" else tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), inputs)
 
-    def _outside_slot(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.clone() if self._tiers.lies_in_slot(tensor) else tensor
+    def run_layer(self, layer: Layer, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with self.session(), _without_saving():
+            group = self.tiers.groups[layer]
+            if not group:
+                self._prefetch()
+                return self._compute(layer, forward, args, kwargs)
+            # Where a layer's weights cannot stay while it runs, its placeholders load them for each operation.
+            if layer.encloses_others or not self._acquire(group):
+                return forward(*args, **kwargs)
+            failed = True
+            try:
+                output = self.tiers.detached(group, self._compute(layer, forward, args, kwargs))
+                failed = False
+                return output
+            finally:
+                self.tiers.release(group, self.tiers.plan.policy == "static", failed)
+
+    def _acquire(self, group: Group) -> bool:
+        if self._in_step:
+            self.tiers.order.see(group)
+        return self.tiers.acquire(group, meanwhile=self._prefetch)
+
+    def _prefetch(self) -> None:
+        if self.tiers.plan.prefetch and self._in_step:
+            order = self.tiers.order
+            self.tiers.prefetch(order.with_next_pass() if self.passes_to_come else order.rest_of_pass())
 
     def _compute(self, layer: Layer, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        start = self.device.mark()
+        if not self.journal.recording:
+            return forward(*args, **kwargs)
+        self._running[call := object()] = layer, self.device.mark()
         try:
             return forward(*args, **kwargs)
         finally:
+            self._note_compute(*self._running.pop(call))
+
+    def _note_compute(self, layer: Layer, start: Mark) -> None:
+        units = [unit.name for unit in layer.units]
+        self.journal.note(events.Compute, start, self.device.mark(), module=layer.name, units=units, tier=GPU)
+
+    def _lend(self, blocks: Sequence[Block], operate: Callable[[Storages], Any]) -> Any:
+        """For a weight that is used outside its own layer's forward."""
+        with self.session():
+            group = tuple(dict.fromkeys(self._unit_of[block].name for block in blocks))
+            if self._acquire(group):
+                return self._use(group, operate)
+            name = blocks[0].weights[0].name
+            warnings.warn(
+                f"{name} is needed beside weights that fill the GPU budget, so it is copied to working memory for "
+                f"that one operation. {RAISE_THE_BUDGET}",
+                stacklevel=1,
+            )
+            return operate({block: self._spare_copy(block) for block in blocks})
+
+    def _use(self, group: Group, operate: Callable[[Storages], Any]) -> Any:
+        start, failed = self._mark(), True
+        try:
+            output = self.tiers.detached(
+                group, operate({b: s for name in group for b, s in self.tiers.lodged[name].storages.items()})
+            )
+            failed = False
+            return output
+        finally:
+            module = self._first_user[self.tiers.units[group[0]]].name
+            self.journal.note(
+                events.Compute, start, self._mark(), module=module, units=list(group), tier=GPU, phase="use"
+            )
+            self.tiers.release(group, drop=False, failed=failed)
+
+    def _spare_copy(self, block: Block) -> torch.UntypedStorage:
+        group = (self._unit_of[block].name,)
+        with ExitStack() as stack:
+            if not self.tiers.acquire(group):
+                for running in self._running.values():
+                    self._note_compute(*running)
+                stack.callback(self._resume_computes)
+                stack.enter_context(self.tiers.set_aside())
+                self.tiers.acquire(group)
+            spare: torch.UntypedStorage = self._use(group, lambda storages: storages[block].clone())
+            return spare
+
+    def _resume_computes(self) -> None:
+        self._running = {call: (layer, self.device.mark()) for call, (layer, _) in self._running.items()}
+
+    def _mark(self) -> Mark | None:
+        return self.device.mark() if self.journal.recording else None
+
+    def _recover(self) -> None:
+        self.tiers.reset()
+        self.tiers.order.end_pass(complete=False)
+        self._running.clear()
+        self._interrupted = self._in_forward = False
+
+    def _describe(self) -> Iterator[events.Event]:
+        """The model, and what each tier holds now."""
+        self._steps, tiers, plan = 0, self.tiers, self.tiers.plan
+        yield events.RunStart(t=0, kind="offload", engine="tracereel", settings=self._settings)
+        yield events.Tier(t=0, name=GPU, kind="gpu", capacity=plan.gpu_budget, emulated=self.device.emulated)
+        yield events.Tier(t=0, name=CPU, kind="cpu", capacity=plan.cpu_budget)
+        home = CPU if self._files is None else DISK
+        if home == DISK:
+            yield events.Tier(t=0, name=DISK, kind="disk")
+        on_gpu = tiers.kept | tiers.lodged
+        in_file: dict[str, Counter[str]] = {}
+        for name, unit in tiers.units.items():
+            also_in = [GPU] * (name in on_gpu) + [CPU] * (unit in tiers.mover.on_cpu and home == DISK)
+            offset = on_gpu[name].offset if name in on_gpu else None
+            yield events.Unit(t=0, name=name, bytes=unit.nbytes, home=home, also_in=also_in, offset=offset)
+            for _, part in (source for block in unit.blocks for source in block.sources):
+                in_file.setdefault(part.file, Counter())[name] += part.view.nbytes
+        for name, size in (self._files or {}).items():
+            yield events.File(t=0, name=name, tier=DISK, bytes=size, units=dict(in_file.get(name, {})))
+        for tier, size in ((GPU, plan.gpu_slot), (CPU, plan.cpu_slot)) if tiers.is_placed else ():
+            if size:
+                yield events.Slot(t=0, tier=tier, bytes=size, offset=tiers.room_start if tier == GPU else None)
+        for order, layer in enumerate(self.structure.layers):
             units = [unit.name for unit in layer.units]
-            self.journal.note(events.Compute, start, self.device.mark(), module=layer.name, units=units, tier=GPU)
+            yield events.Module(t=0, name=layer.name, parent=layer.parent, order=order, units=units, role=layer.role)
+
+
+def _without_saving() -> Any:
+    """Autograd would keep views of memory that the next layer overwrites. Turning it off would change the kernels."""
+    if not torch.is_grad_enabled():
+        return ExitStack()
+    return torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, refuse_backward)
 
 
 def wrap_method(instance: object, name: str, around: Callable[..., Any]) -> None:

@@ -10,14 +10,16 @@ from simulator.trace.recording import Recorder, active_recorder
 
 
 class Journal:
-    def __init__(self, device: Device, describe: Callable[[], Iterable[Event]]) -> None:
-        """`describe` gives the events that introduce the model, as it stands, to a recording."""
+    def __init__(
+        self, device: Device, describe: Callable[[], Iterable[Event]], unnoted_since: Callable[[], int | None]
+    ) -> None:
+        """`describe` introduces the model, as it stands, to a recording. `unnoted_since` dates the copies under way."""
+        self._unnoted_since = unnoted_since
         self._device = device
         self._describe = describe
         self._recorder: Recorder | None = None
         self._introduced_to: Recorder | None = None
         self._run = 0
-        self._depth = 0
         self._notes: list[tuple[Callable[..., Event], Mark, Mark | None, dict[str, Any]]] = []
 
     @property
@@ -26,21 +28,16 @@ class Journal:
 
     @contextmanager
     def page(self) -> Iterator[None]:
-        """Work that is written when the outermost page closes, even by an exception."""
-        if self._depth == 0:
-            self._open()
-        self._depth += 1
+        """Work that is written when the page closes, even by an exception. Pages do not nest."""
+        self._open()
         try:
             yield
-            if self._depth == 1:
-                self.flush()
+            self.flush()
         finally:
-            self._depth -= 1
-            if self._depth == 0:
-                self._write()
-                if self._recorder is not None:
-                    self._recorder.finish_work(self._run)
-                self._recorder = None
+            self._write()
+            if self._recorder is not None:
+                self._recorder.finish_work(self._run)
+            self._recorder, self._device.timing = None, False
 
     def note(self, event_type: Callable[..., Event], start: Mark, end: Mark | None = None, **fields: Any) -> None:
         if self._recorder is not None:
@@ -55,11 +52,14 @@ class Journal:
         if self._recorder is not None:
             self._write()
             self._recorder.finish_work(self._run)
-            self._recorder.sync()
+            if (since := self._unnoted_since()) is not None:
+                self._recorder.begin_work(self._run, since - self._recorder.origin)
+            self._recorder.sync_if_due()
             self._recorder.begin_work(self._run)
 
     def _open(self) -> None:
         self._recorder = recorder = active_recorder()
+        self._device.timing = recorder is not None
         if recorder is None:
             return
         if recorder is not self._introduced_to:

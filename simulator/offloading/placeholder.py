@@ -1,44 +1,127 @@
-"""Stands in for a weight that is not on the GPU.
+"""Stands in for a weight that is not on the GPU, and loads it when an operation uses it.
 
 A meta tensor would not do: beside a real input, some kernels return garbage for it and raise nothing.
 """
 
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
-from torch import nn
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from simulator.errors import RunError
+from simulator.offloading.lodging import Watched, dressed, refuse_write
+from simulator.offloading.weights import Block, Layout, Weight
+
+# Calls an operation with the storage of each of some blocks, which are on the GPU meanwhile.
+Lender = Callable[[Sequence[Block], Callable[[Mapping[Block, torch.UntypedStorage]], Any]], Any]
 
 
-class Placeholder(torch.Tensor):
-    """Has the weight's shape, dtype and device, no storage, and refuses to be computed with."""
+class Placeholder(Watched, torch.Tensor):
+    """Has the weight's shape, strides, dtype and device, and no storage. Its views are placeholders too."""
 
-    weight_name: str
-    # Defining `__torch_function__` would turn off torch's fast paths, and so change results.
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    _block: Block
+    _lender: Lender
 
     @staticmethod
-    def __new__(cls, name: str, like: torch.Tensor, device: torch.device) -> "Placeholder":
+    def __new__(
+        cls, name: str, block: Block, lender: Lender, layout: Layout, device: torch.device, requires_grad: bool = False
+    ) -> "Placeholder":
         placeholder: Placeholder = torch.Tensor._make_wrapper_subclass(
-            cls, like.shape, dtype=like.dtype, device=device, requires_grad=like.requires_grad
+            cls,
+            layout.shape,
+            layout.stride,
+            layout.offset // layout.dtype.itemsize,
+            dtype=layout.dtype,
+            device=device,
+            requires_grad=requires_grad,
         )
-        placeholder.weight_name = name
-        placeholder._is_param = isinstance(like, nn.Parameter)
+        placeholder.offloaded_name, placeholder._block, placeholder._lender = name, block, lender
         return placeholder
 
+    @classmethod
+    def of(cls, weight: Weight, block: Block, lender: Lender, device: torch.device) -> torch.Tensor:
+        placeholder = cls(weight.name, block, lender, weight.layout, device, weight.requires_grad)
+        placeholder._is_param = weight.is_parameter
+        return dressed(placeholder, weight)
+
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"<offloaded {self.weight_name}: {list(self.shape)}, {self.dtype}>"
+        return f"<offloaded {self.offloaded_name}: {list(self.shape)}, {self.dtype}>"
+
+    def loaded(self) -> torch.Tensor:
+        """The values, as a plain tensor on the CPU."""
+        return self.detach().to("cpu", copy=True)
+
+    def tolist(self) -> Any:
+        return self.loaded().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        values = self.loaded().numpy()
+        values.flags.writeable = False
+        return values
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.loaded().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> torch.Tensor:
+        values = self.detach().clone()
+        return torch.nn.Parameter(values, self.requires_grad) if getattr(self, "_is_param", False) else values
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        weight = next(leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Placeholder))
-        if func is torch.ops.aten.detach.default:
-            return Placeholder(
-                weight.weight_name, torch.empty(weight.shape, dtype=weight.dtype, device="meta"), weight.device
-            )
-        raise RunError(
-            f"{weight.weight_name} is offloaded, and was used ({func}) outside the forward pass of its own layer. "
-            "Raise the GPU budget until it stays on the GPU; gpu='100%' keeps every weight there."
-        )
+        kwargs = kwargs or {}
+        _refuse_writes(func, args, kwargs)
+        if (
+            func.is_view
+            and isinstance(args[0], Placeholder)
+            and (view := args[0]._view(func, args[1:], kwargs)) is not None
+        ):
+            return view
+        # Those of another model come round again, when the operation is called below.
+        lender = next(leaf._lender for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Placeholder))
+        ours = [
+            leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Placeholder) and leaf._lender == lender
+        ]
+
+        def operate(storages: Mapping[Block, torch.UntypedStorage]) -> Any:
+            def real(each: Placeholder) -> torch.Tensor:
+                if each._lender != lender:
+                    return each
+                with torch.inference_mode(False):
+                    return Layout.of(each).on(storages[each._block]).requires_grad_(each.requires_grad)
+
+            real_args, real_kwargs = tree_map_only(Placeholder, real, (args, kwargs))
+            # In inference mode, `linear` arrives whole, and picks its kernel by whether a view requires grad.
+            with torch._C._SetExcludeDispatchKeyGuard(
+                torch._C.DispatchKey.ADInplaceOrView, not torch.is_inference_mode_enabled()
+            ):
+                return func(*real_args, **real_kwargs)
+
+        return lender(list(dict.fromkeys(each._block for each in ours)), operate)
+
+    def _view(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """Works the view out on the meta device. None if it turns out to need a copy, as `reshape` can."""
+        storage = torch.empty(self._block.nbytes, dtype=torch.uint8, device="meta").untyped_storage()
+        with suppress(RuntimeError, NotImplementedError):
+            result = func(Layout.of(self).on(storage), *args, **kwargs)
+            if all(
+                view.untyped_storage() is storage and not view.is_conj() and not view.is_neg()
+                for view in tree_leaves(result)
+            ):
+                with torch.inference_mode(False):
+                    return tree_map_only(torch.Tensor, self._with_layout, result)
+        return None
+
+    def _with_layout(self, like: torch.Tensor) -> "Placeholder":
+        return Placeholder(self.offloaded_name, self._block, self._lender, Layout.of(like), self.device)
+
+
+def _refuse_writes(func: Any, args: Any, kwargs: Any) -> None:
+    declared = func._schema.arguments
+    given = dict(zip((argument.name for argument in declared), args, strict=False)) | kwargs
+    written = [argument.name for argument in declared if argument.alias_info and argument.alias_info.is_write]
+    if given.get("training") or given.get("use_input_stats"):  # Batch norm writes these without declaring it.
+        written += ["running_mean", "running_var"]
+    for leaf in tree_leaves([given.get(name) for name in written]):
+        if isinstance(leaf, Placeholder):
+            refuse_write(leaf.offloaded_name)

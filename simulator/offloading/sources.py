@@ -3,15 +3,19 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from huggingface_hub import snapshot_download
-from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationError
+from huggingface_hub import get_safetensors_metadata, snapshot_download
+from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationError, NotASafetensorsRepoError
 from huggingface_hub.utils.tqdm import tqdm
 
 from simulator.errors import InputError
 
-_HUB_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "model*.safetensors"]
+if TYPE_CHECKING:
+    from simulator.offloading.checkpoint import Checkpoint
+
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
+_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 _WAYS_OUT = "Give a Hub name such as openai-community/gpt2, a local folder, or `toy`."
 
 
@@ -20,6 +24,8 @@ class Source:
     name: str  # fit for a trace: never a path
     folder: Path
     random_weights: bool = False
+    trusted: bool = False  # to run the code that comes with it
+    on_hub: bool = False
 
 
 class _PatientBar(tqdm):
@@ -29,7 +35,7 @@ class _PatientBar(tqdm):
         super().__init__(*args, **kwargs | {"delay": 1.0})  # type: ignore[no-untyped-call]
 
 
-def locate(model: str | os.PathLike[str]) -> Source:
+def locate(model: str | os.PathLike[str], trusted: bool = False, weights: bool = True) -> Source:
     """`toy`, else a local folder, else a Hub name, which is downloaded unless it is cached."""
     if model == "toy":
         from simulator.offloading.toy import toy_folder  # imports torch, which a download does not need
@@ -37,17 +43,53 @@ def locate(model: str | os.PathLike[str]) -> Source:
         return Source("toy", toy_folder(), random_weights=True)
     path = Path(os.path.expanduser(model))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
     if model and os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on an overlong name)
-        return Source(path.resolve().name, path.absolute())
+        return Source(path.resolve().name, path.absolute(), trusted=trusted)
     if os.path.lexists(path) and model:
         raise InputError(f"{model} is not a folder. Give the folder that holds config.json and the weights.")
     name = os.fspath(model)
     try:
-        folder = snapshot_download(name, allow_patterns=_HUB_FILES, ignore_patterns=["*/*"], tqdm_class=_PatientBar)
-        return Source(name, Path(folder))
+        for wanted in [[pattern] for pattern in _WEIGHTS] if weights else [[]]:
+            patterns = _SMALL_FILES + wanted + ["*.py"] * trusted
+            folder = Path(
+                snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"], tqdm_class=_PatientBar)
+            )
+            if any(path for pattern in wanted for path in folder.glob(pattern)):
+                break
+        return Source(name, folder, trusted=trusted, on_hub=True)
     except HFValidationError:
         raise InputError(f"There is no folder {name!r}, and it is not a Hub name. {_WAYS_OUT}") from None
     except Exception as error:  # The Hub client lets its HTTP library's errors through.
         raise InputError(_hub_problem(name, error)) from error
+
+
+def read_headers(source: Source) -> "Checkpoint":
+    """For a model that is not downloaded, the shapes alone, on the meta device."""
+    import torch
+    from safetensors.torch import _getdtype
+
+    from simulator.offloading.checkpoint import Checkpoint, Stored, open_checkpoint
+
+    try:
+        return open_checkpoint(source.folder)
+    except InputError:
+        if not source.on_hub:
+            raise
+    try:
+        files = get_safetensors_metadata(source.name).files_metadata
+    except NotASafetensorsRepoError:
+        raise InputError(
+            f"{source.name} has no safetensors headers to plan from. Download it, and give its folder."
+        ) from None
+    except Exception as error:
+        raise InputError(_hub_problem(source.name, error)) from error
+    tensors = {
+        key: Stored.whole(name, torch.empty(info.shape, dtype=_getdtype(info.dtype), device="meta"))
+        for name, file in files.items()
+        for key, info in file.tensors.items()
+    }
+    return Checkpoint(
+        {name: max(info.data_offsets[1] for info in file.tensors.values()) for name, file in files.items()}, tensors
+    )
 
 
 def _hub_problem(name: str, error: Exception) -> str:

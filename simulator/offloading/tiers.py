@@ -1,178 +1,248 @@
-"""Holds the weights in their tiers and moves them, as a plan says. Every move is noted where it is made."""
+"""Holds the weights in their tiers and moves them, as a plan and a policy say. Each move is noted where it is made."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
 
 import torch
-from torch import nn
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from simulator.devices.base import Device
-from simulator.offloading.checkpoint import Checkpoint
+from simulator.devices.base import Device, Mark
+from simulator.offloading.cache import Cache, Group, Order
 from simulator.offloading.journal import Journal
-from simulator.offloading.placeholder import Placeholder
+from simulator.offloading.lodging import Lodging, refuse_write
+from simulator.offloading.mover import CPU, GPU, Mover, Shipment
+from simulator.offloading.placeholder import Lender, Placeholder
 from simulator.offloading.planner import Plan
 from simulator.offloading.units import Layer, Structure, Unit
 from simulator.trace import events
 
-GPU, CPU, DISK = "gpu", "cpu", "disk"
-
-
-@dataclass(frozen=True)
-class Region:
-    """Memory laid out for one unit."""
-
-    memory: torch.Tensor
-    views: list[torch.Tensor]
-
-    @classmethod
-    def of(cls, unit: Unit, memory: torch.Tensor) -> "Region":
-        return cls(memory, unit.views(memory))
-
-
-@dataclass(frozen=True)
-class Passage:
-    """How a unit gets into the GPU slot for one layer. Built once, so that streaming allocates nothing."""
-
-    unit: Unit
-    staging: Region | None
-    slot: Region
-    tensors: list[torch.Tensor]
-    placeholders: list[torch.Tensor]
+_REMEMBERED_ADDRESSES = 8
 
 
 class Tiers:
+    """The GPU tier is one allocation: first the units that stay, then the room that the others pass through."""
+
     def __init__(self, structure: Structure, plan: Plan, device: Device, journal: Journal) -> None:
-        self._structure = structure
-        self._plan = plan
-        self._device = device
-        self._journal = journal
-        self._resident: dict[str, dict[Unit, Region]] = {GPU: {}, CPU: {}}
-        self._slots: dict[str, torch.Tensor] = {}
-        self._passages: dict[Layer, list[Passage]] = {}
-        self._in_slot: list[Passage] = []
-        self._own_slot_users = 0
-
-    def place(self, progress: Callable[[int, int], None]) -> None:
-        """Copies in the units that stay, reserves the slots, and leaves placeholders for all other weights."""
-        units = {unit.name: unit for unit in self._structure.units}
-        done, total = 0, sum(units[name].nbytes for name in (*self._plan.on_gpu, *self._plan.on_cpu))
-        for tier, names, slot, allocate in (
-            (GPU, self._plan.on_gpu, self._plan.gpu_slot, self._device.allocate),
-            (CPU, self._plan.on_cpu, self._plan.cpu_slot, self._device.allocate_host),
-        ):
-            for unit in map(units.__getitem__, names):
-                region = Region.of(unit, allocate(unit.nbytes))
-                self._copy(unit, DISK, None, tier, region, "place")
-                self._resident[tier][unit] = region
-                done += unit.nbytes
-                progress(done, total)
-            if slot:
-                self._slots[tier] = allocate(slot)
-                self._journal.note(events.Slot, self._device.mark(), tier=tier, bytes=slot)
-
-        placeholders: dict[Unit, list[torch.Tensor]] = {}
-        for unit in units.values():
-            if unit in self._resident[GPU]:
-                _bind(unit, _as_weights(unit, self._resident[GPU][unit]))
-            else:
-                placeholders[unit] = [Placeholder(w.name, w.meta, self._device.torch_device) for w in unit.weights]
-                _bind(unit, placeholders[unit])
-        self._passages = {layer: list(self._route(layer, placeholders)) for layer in self._structure.layers}
-        self._own_slot_users = self._slot_users()
-
-    def streams(self, layer: Layer) -> bool:
-        return bool(self._passages[layer])
-
-    @property
-    def slot_is_taken(self) -> bool:
-        return bool(self._in_slot)
-
-    @property
-    def slot_is_referenced(self) -> bool:
-        """Whether some tensor that is not ours still looks into the slot."""
-        return self._slot_users() > self._own_slot_users
-
-    def lies_in_slot(self, tensor: torch.Tensor) -> bool:
-        return tensor.untyped_storage() is self._slots[GPU].untyped_storage()
-
-    def fetch(self, layer: Layer) -> None:
-        for passage in self._passages[layer]:
-            unit, start = passage.unit, self._device.mark()
-            if unit in self._resident[CPU]:
-                self._copy(unit, CPU, self._resident[CPU][unit], GPU, passage.slot, "demand")
-            elif passage.staging is None:
-                self._copy(unit, DISK, None, GPU, passage.slot, "demand")
-            else:
-                self._copy(unit, DISK, None, CPU, passage.staging, "demand")
-                try:
-                    self._copy(unit, CPU, passage.staging, GPU, passage.slot, "demand")
-                finally:
-                    self._journal.note(events.Evict, self._device.mark(), unit=unit.name, tier=CPU)
-            self._in_slot.append(passage)
-            _bind(unit, passage.tensors)
-            self._journal.note(events.Wait, start, self._device.mark(), unit=unit.name)
-
-    def drop(self) -> None:
-        """Empties the GPU slot. Nothing is copied back, because nothing changed."""
-        while self._in_slot:
-            passage = self._in_slot.pop()
-            _bind(passage.unit, passage.placeholders)
-            self._journal.note(events.Evict, self._device.mark(), unit=passage.unit.name, tier=GPU)
-
-    def describe(self, checkpoint: Checkpoint) -> Iterator[events.Event]:
-        """The tiers and what they hold now."""
-        yield events.Tier(t=0, name=GPU, kind="gpu", capacity=self._plan.gpu_budget, emulated=self._device.emulated)
-        yield events.Tier(t=0, name=CPU, kind="cpu", capacity=self._plan.cpu_budget)
-        yield events.Tier(t=0, name=DISK, kind="disk")
-        in_file: dict[str, Counter[str]] = {name: Counter() for name in checkpoint.file_sizes}
-        for unit in self._structure.units:
-            also_in = [tier for tier, held in self._resident.items() if unit in held]
-            yield events.Unit(t=0, name=unit.name, bytes=unit.nbytes, home=DISK, also_in=also_in)
-            for weight in unit.weights:
-                in_file[weight.stored.file][unit.name] += weight.stored.view.nbytes
-        for name, size in checkpoint.file_sizes.items():
-            yield events.File(t=0, name=name, tier=DISK, bytes=size, units=dict(in_file[name]))
-        for tier, slot in self._slots.items():
-            yield events.Slot(t=0, tier=tier, bytes=slot.nbytes)
-
-    def _route(self, layer: Layer, placeholders: dict[Unit, list[torch.Tensor]]) -> Iterator[Passage]:
-        offset = 0
-        for unit in layer.units:
-            if unit in placeholders:
-                slot = Region.of(unit, self._slots[GPU][offset : offset + unit.nbytes])
-                offset += unit.nbytes
-                staged = unit not in self._resident[CPU] and 0 < unit.nbytes <= self._plan.cpu_slot
-                staging = Region.of(unit, self._slots[CPU][: unit.nbytes]) if staged else None
-                yield Passage(unit, staging, slot, _as_weights(unit, slot), placeholders[unit])
-
-    def _copy(self, unit: Unit, src: str, source: Region | None, dst: str, target: Region, reason: str) -> None:
-        start = self._device.mark()
-        if source is None:
-            for view, weight in zip(target.views, unit.weights, strict=True):
-                self._device.copy(view, weight.stored.view)
-        else:
-            self._device.copy(target.memory, source.memory)
-        end = self._device.mark()
-        self._journal.note(
-            events.Copy, start, end, unit=unit.name, src=src, dst=dst, bytes=target.memory.nbytes, reason=reason
+        self.plan = plan
+        self.units = {unit.name: unit for unit in structure.units}
+        self.kept: dict[str, Lodging] = {}
+        self.lodged: dict[str, Lodging] = {}
+        self.mover = Mover(device, journal, threaded=plan.prefetch > 0)
+        self.is_placed = False
+        self.bytes_needed = 0  # of all copies so far, each counted when it is first used or given up
+        self._device, self._journal = device, journal
+        kept = set(plan.on_gpu)
+        self.groups: dict[Layer, Group] = {
+            layer: tuple(unit.name for unit in layer.units if unit.name not in kept) for layer in structure.layers
+        }
+        self.order = Order(self.groups.values())
+        self._cache = Cache(
+            plan.policy, {name: unit.nbytes for name, unit in self.units.items()}, plan.gpu_slot, self.order
         )
+        self.room_start = sum(self.units[name].nbytes for name in kept)
+        self._placeholders: dict[str, list[torch.Tensor]] = {}
+        # Building a unit's tensors costs more than many a layer's compute, so they are reused with the address.
+        self._lodgings: dict[str, dict[int, Lodging]] = {name: {} for name in self.units}
+        self._underway: dict[str, Shipment] = {}
+        self._in_use: Counter[str] = Counter()
+        self._vacated: Mark | None = None
 
-    def _slot_users(self) -> int:
-        if GPU not in self._slots:
-            return 0
-        return int(torch._C._storage_Use_Count(self._slots[GPU].untyped_storage()._cdata))
+    def place(self, lender: Lender, from_disk: bool, progress: Callable[[int, int], None]) -> None:
+        """Copies in the units that stay, reserves the slots, and leaves placeholders for all other weights."""
+        plan, device, offset = self.plan, self._device, 0
+        done, total = 0, sum(self.units[name].nbytes for name in (*plan.on_gpu, *plan.on_cpu))
+        self._arena = device.allocate(self.room_start + plan.gpu_slot)
+        for name, unit in self.units.items():
+            self._placeholders[name] = [
+                Placeholder.of(weight, block, lender, device.torch_device)
+                for block in unit.blocks
+                for weight in block.weights
+            ]
+        for name in () if from_disk else self.units:
+            self.mover.keep_on_cpu(self.units[name], from_disk)
+            self._unbind(name)
+        for unit in map(self.units.__getitem__, plan.on_gpu):
+            self.kept[unit.name] = lodging = Lodging(
+                unit, self._arena[offset : offset + unit.nbytes], offset, for_good=True
+            )
+            device.finish(self.mover.receive(self.mover.ship(lodging, None, "place")))
+            lodging.bind()
+            offset += unit.nbytes
+            progress(done := done + unit.nbytes, total)
+        if plan.gpu_slot:
+            self._journal.note(events.Slot, device.mark(), tier=GPU, bytes=plan.gpu_slot, offset=offset)
+        self.preload()
+        for unit in map(self.units.__getitem__, plan.on_cpu if from_disk else ()):
+            self.mover.keep_on_cpu(unit, from_disk)
+            progress(done := done + unit.nbytes, total)
+        if plan.cpu_slot:
+            self.mover.staging = device.allocate_host(plan.cpu_slot)
+            self._journal.note(events.Slot, device.host_mark(), tier=CPU, bytes=plan.cpu_slot)
+        for name in self.units.keys() - self.kept.keys():
+            self._unbind(name)
+        self.is_placed = True
 
+    def preload(self) -> None:
+        for name in (name for name in self.plan.preloaded if name not in self.lodged):
+            self._admit((name,), (), "place")
+            self._device.finish(self.mover.receive(self._underway.pop(name)))
 
-def _as_weights(unit: Unit, region: Region) -> list[torch.Tensor]:
-    # `requires_grad` is kept because it, too, selects kernels.
-    return [
-        nn.Parameter(view, weight.meta.requires_grad) if isinstance(weight.meta, nn.Parameter) else view
-        for view, weight in zip(region.views, unit.weights, strict=True)
-    ]
+    def acquire(self, group: Group, meanwhile: Callable[[], None] | None = None) -> bool:
+        """Brings the units to the GPU and binds them. False if they do not fit beside those in use."""
+        start = self._device.mark() if self._journal.recording else None
+        for name in group:
+            if name not in self._in_use and (replaced := self._replaced_weight(name)):
+                refuse_write(replaced)
+        if not self._admit(group, self._in_use, "demand") and not self._admit(
+            group, self._in_use, "demand", repack=True
+        ):
+            return False
+        self._cache.touch(group)
+        self._in_use.update(group)
+        if meanwhile is not None:
+            meanwhile()
+        for name in group:
+            if shipment := self._underway.pop(name, None):
+                stalled = shipment.reason == "demand" or not self._device.emulated or not shipment.legs.done()
+                self._receive(shipment)
+                if stalled and start is not None:
+                    self._journal.note(events.Wait, start, start := self._device.mark(), unit=name)
+            if self._in_use[name] == 1:
+                self.lodged[name].bind()
+                self.lodged[name].remember_buffers()
+        return True
 
+    def detached(self, group: Group, output: Any) -> Any:
+        """A layer may return its own weights, as position tables do; those must outlive their place on the GPU."""
 
-def _bind(unit: Unit, tensors: Sequence[torch.Tensor]) -> None:
-    for weight, tensor in zip(unit.weights, tensors, strict=True):
-        for table, key in weight.bindings:
-            table[key] = tensor
+        def is_lent(leaf: Any) -> bool:
+            return isinstance(leaf, torch.Tensor) and any(self.lodged[name].holds(leaf) for name in group)
+
+        leaves = (output,) if isinstance(output, torch.Tensor) else tree_leaves(output)
+        if not any(map(is_lent, leaves)):
+            return output
+        return tree_map_only(torch.Tensor, lambda tensor: tensor.clone() if is_lent(tensor) else tensor, output)
+
+    def release(self, group: Group, drop: bool, failed: bool) -> None:
+        """Nothing is copied back, so a unit that was changed is thrown away, and the change refused."""
+        changed = None
+        self._in_use.subtract(group)
+        for name in (name for name in group if not self._in_use[name]):
+            del self._in_use[name]
+            if its_change := self.lodged[name].changed_weight():
+                changed, self.lodged[name].spoilt = changed or its_change, True
+            self._unbind(name)
+            self.lodged[name].vacate(quietly=failed)
+            if drop or self.lodged[name].spoilt:
+                self._evict(name)
+        if changed and not failed:
+            refuse_write(changed)
+
+    def prefetch(self, upcoming: Sequence[Group]) -> None:
+        """Never at the cost of a unit that is needed sooner."""
+        protected = set(self._in_use)
+        # Under `static`, the running layer's own slot is free while a layer that lives on the GPU runs.
+        allowed = self.plan.prefetch + (self.plan.policy == "static" and not protected)
+        for group in upcoming:
+            protected.update(group)
+            allowed -= any(name in self._underway or name not in self.lodged for name in group)
+            if allowed < 0 or not self._admit(group, protected, "prefetch"):
+                return
+
+    def drop_idle(self, but: Collection[str] = ()) -> None:
+        """Under `static`, nothing stays from one pass to the next. Under any policy, no copy stays under way."""
+        for name in [name for name in self.lodged if name not in self._in_use and name not in but]:
+            if self.plan.policy == "static":
+                self._evict(name)
+            elif name in self._underway:
+                self._receive(self._underway.pop(name))
+
+    @property
+    def underway(self) -> Collection[str]:
+        return self._underway.keys()
+
+    def reset(self) -> None:
+        """After an interrupt at any point: trusts nothing in the shared room, and empties it."""
+        self.mover.receive_all()
+        self._underway.clear()
+        for name in self._in_use:
+            self._unbind(name)
+        self._in_use.clear()
+        for name, lodging in list(self.lodged.items()):
+            if lodging.is_partly_bound():
+                self._unbind(name)
+            lodging.vacate(quietly=True)
+            lodging.spoilt = True
+            self._evict(name)
+        self._cache.offsets.clear()
+
+    @contextmanager
+    def set_aside(self) -> Iterator[None]:
+        """Empties the shared room, though layers are running, and then puts their units back where they were."""
+        in_use = {name: self.lodged[name] for name in self._in_use}
+        for lodging in in_use.values():
+            if changed := lodging.changed_weight():
+                lodging.spoilt = True
+                refuse_write(changed)
+        offsets, counts = {name: self._cache.offsets[name] for name in in_use}, self._in_use
+        for name in list(self.lodged):
+            self._evict(name)
+        self._in_use = Counter()
+        try:
+            yield
+        finally:
+            for name in list(self.lodged):
+                self._evict(name)
+            self._in_use, self._cache.offsets = counts, offsets
+            self.lodged |= in_use
+            for lodging in in_use.values():
+                self._receive(self.mover.ship(lodging, self._vacated, "demand"))
+                lodging.remember_buffers()
+
+    def _admit(self, group: Group, protected: Collection[str], reason: str, repack: bool = False) -> bool:
+        if all(name in self.lodged for name in group):
+            return True
+        admission = self._cache.admit(group, protected, repack)
+        if admission is None:
+            return False
+        for name in admission.evicted:
+            self._remove(name)
+        for name, offset in admission.offsets.items():
+            self.lodged[name] = lodging = self._lodging(self.units[name], self.room_start + offset)
+            self._underway[name] = self.mover.ship(lodging, self._vacated, reason)
+        return True
+
+    def _lodging(self, unit: Unit, offset: int) -> Lodging:
+        known = self._lodgings[unit.name]
+        if offset not in known or known[offset].spoilt:
+            if len(known) >= _REMEMBERED_ADDRESSES:
+                del known[next(iter(known))]
+            with torch.inference_mode(False):
+                known[offset] = Lodging(unit, self._arena[offset : offset + unit.nbytes], offset)
+        return known[offset]
+
+    def _receive(self, shipment: Shipment) -> None:
+        self.mover.receive(shipment)
+        self.bytes_needed += shipment.lodging.unit.nbytes
+
+    def _evict(self, name: str) -> None:
+        self._cache.offsets.pop(name, None)
+        self._remove(name)
+
+    def _remove(self, name: str) -> None:
+        if shipment := self._underway.pop(name, None):
+            self._receive(shipment)
+        lodging, self._vacated = self.lodged.pop(name), self._device.mark()
+        if lodging.arrived:
+            lodging.arrived = False
+            self._journal.note(events.Evict, self._vacated, unit=name, tier=GPU)
+
+    def _unbind(self, name: str) -> None:
+        for weight, placeholder in zip(self.units[name].weights, self._placeholders[name], strict=True):
+            weight.bind(placeholder)
+
+    def _replaced_weight(self, name: str) -> str | None:
+        pairs = zip(self.units[name].weights, self._placeholders[name], strict=True)
+        return next((weight.name for weight, placeholder in pairs if not weight.is_bound_to(placeholder)), None)

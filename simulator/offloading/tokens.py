@@ -8,12 +8,15 @@ from typing import Any
 import torch
 from transformers import AutoTokenizer, PreTrainedModel, StoppingCriteria, StoppingCriteriaList
 
+from simulator.devices.base import Mark
 from simulator.offloading.engine import Engine, wrap_method
+from simulator.offloading.journal import Journal
 from simulator.offloading.transformers_adapter import quiet_transformers
 from simulator.trace import events
 
 _UNFINISHED_CHARACTER = "\ufffd"
 _CONTEXT_TOKENS = 4
+_OPEN_ENDED = 2**62
 
 
 @functools.lru_cache(maxsize=4)
@@ -63,30 +66,41 @@ class _Speller:
         return text[len(before) :]
 
 
-def record_tokens(model: PreTrainedModel, engine: Engine, folder: Path) -> None:
+def follow_generation(model: PreTrainedModel, engine: Engine, folder: Path) -> None:
     journal = engine.journal
 
     def generate(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        with engine.lock, journal.page():
-            prompt: Any = args[0] if args else kwargs.get("input_ids", kwargs.get("inputs"))
-            if journal.recording and len(args) < 4 and _one_token_per_pass(model, args, kwargs):
-                speller = _Speller(find_tokenizer(folder))
-                is_text = isinstance(prompt, torch.Tensor) and prompt.ndim == 2 and not prompt.is_floating_point()
-                journal.note(events.Prompt, engine.device.mark(), text=speller.text(prompt[0]) if is_text else "")
-
-                def note_token(ids: torch.Tensor) -> None:
-                    journal.amend_last(events.Step, token=speller.newest(ids[0]))
-                    journal.flush()
-
-                criteria = [EachToken(note_token), *(kwargs.get("stopping_criteria") or [])]
-                kwargs["stopping_criteria"] = StoppingCriteriaList(criteria)
+        with engine.session():
+            args, kwargs = engine.on_device((args, kwargs))
+            config = (args[1] if len(args) > 1 else kwargs.get("generation_config")) or model.generation_config
+            engine.passes_to_come = kwargs.get("max_new_tokens", getattr(config, "max_new_tokens", None)) or _OPEN_ENDED
+            if journal.recording and len(args) < 4 and _one_token_per_pass(config, kwargs):
+                note_tokens(journal, engine.device.mark(), folder, args, kwargs)
+            if model.config.is_encoder_decoder:
+                engine.begin_step()
             return original(*args, **kwargs)
 
-    wrap_method(model, "generate", generate)
+    if model.can_generate():
+        wrap_method(model, "generate", generate)
 
 
-def _one_token_per_pass(model: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+def note_tokens(journal: Journal, now: Mark, folder: Path, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Notes the prompt, and adds to `generate`'s `kwargs` what will note each token."""
+    prompt: Any = args[0] if args else kwargs.get("input_ids", kwargs.get("inputs"))
+    speller = _Speller(find_tokenizer(folder))
+    is_text = isinstance(prompt, torch.Tensor) and prompt.ndim == 2 and not prompt.is_floating_point()
+    journal.note(events.Prompt, now, text=speller.text(prompt[0]) if is_text else "")
+
+    def note_token(ids: torch.Tensor) -> None:
+        journal.amend_last(events.Step, token=speller.newest(ids[0]))
+        journal.flush()
+
+    kwargs["stopping_criteria"] = StoppingCriteriaList(
+        [EachToken(note_token), *(kwargs.get("stopping_criteria") or [])]
+    )
+
+
+def _one_token_per_pass(config: Any, kwargs: dict[str, Any]) -> bool:
     """Beam search and speculative decoding have no one token to show for a pass."""
-    config = (args[1] if len(args) > 1 else kwargs.get("generation_config")) or model.generation_config
     beams, lookup = (kwargs.get(name, getattr(config, name)) for name in ("num_beams", "prompt_lookup_num_tokens"))
     return beams in (None, 1) and not lookup and kwargs.get("assistant_model") is None

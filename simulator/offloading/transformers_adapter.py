@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from itertools import chain
 from typing import Any
 
 import torch
@@ -20,12 +20,13 @@ from transformers import (
     PreTrainedModel,
 )
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 from transformers.utils import logging
 
 from simulator.errors import InputError
 from simulator.offloading.checkpoint import Checkpoint, Stored
-from simulator.trace.quantities import counted, listed
+from simulator.offloading.fusing import chunked, concatenated, stacked, transposed
+from simulator.offloading.sources import Source
 
 
 @contextmanager
@@ -41,12 +42,18 @@ def quiet_transformers() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def read_config(folder: Path) -> PreTrainedConfig:
+def read_config(source: Source) -> PreTrainedConfig:
+    folder = source.folder
     if not (folder / "config.json").is_file():
         raise InputError(f"{folder} has no config.json. Give a folder written by `save_pretrained`.")
     try:
-        config: PreTrainedConfig = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config: PreTrainedConfig = AutoConfig.from_pretrained(folder, trust_remote_code=source.trusted)
     except Exception as error:  # Each config class validates in its own way.
+        if "trust_remote_code" in str(error):
+            raise InputError(
+                f"{source.name} needs to run code that comes with it. Read that code, and if you trust it, "
+                "pass --trust-remote-code (trust_remote_code=True in Python)."
+            ) from None
         raise InputError(f"Cannot use {folder / 'config.json'}: {first_line(error)}") from error
     if getattr(config, "quantization_config", None):
         raise InputError(f"{folder} holds a quantised checkpoint, which cannot be offloaded. Use the unquantised one.")
@@ -58,17 +65,20 @@ def first_line(error: Exception) -> str:
 
 
 def build_skeleton(
-    folder: Path, config: PreTrainedConfig, checkpoint: Checkpoint, dtype: torch.dtype | None, auto_class: Any
+    source: Source, config: PreTrainedConfig, checkpoint: Checkpoint, dtype: torch.dtype | None, auto_class: Any
 ) -> PreTrainedModel:
     """The model as `from_pretrained` would build it, with every checkpoint tensor still on the meta device."""
-    stored_dtypes = (stored.view.dtype for stored in checkpoint.tensors.values() if stored.view.is_floating_point())
+    folder = source.folder
+    stored_dtypes = (stored.dtype for stored in checkpoint.tensors.values() if stored.dtype.is_floating_point)
     dtype = dtype or config.dtype or next(stored_dtypes, torch.float32)  # type: ignore[assignment]
-    unnamed = AutoModelForCausalLM if _is_decoder_only(config) else AutoModel
-    cls = auto_class or getattr(transformers, (config.architectures or [""])[0], unnamed)
-    build = cls._from_config if issubclass(cls, PreTrainedModel) else cls.from_config
+    cls = auto_class or _named_class(config, source.trusted)
     try:
         with torch.device("meta"):
-            model: PreTrainedModel = build(config, dtype=dtype)
+            model: PreTrainedModel = (
+                cls._from_config(config, dtype=dtype)
+                if issubclass(cls, PreTrainedModel)
+                else cls.from_config(config, dtype=dtype, trust_remote_code=source.trusted)
+            )
     except (ValueError, ImportError) as error:
         raise InputError(f"Cannot build {cls.__name__} from {folder}: {first_line(error)}") from error
 
@@ -76,13 +86,7 @@ def build_skeleton(
         for name, parameter in model.named_parameters():
             if re.search(pattern.replace("*", ".*"), name):
                 parameter.data = parameter.data.to(kept_dtype)
-    # Buffers that are in no checkpoint, such as rotary frequencies, are computed by the model's own initialiser.
-    for module in model.modules():
-        for name in module._non_persistent_buffers_set:
-            if (buffer := module._buffers.get(name)) is not None and buffer.is_meta:
-                module._buffers[name] = torch.zeros_like(buffer, device="cpu")
-    model.initialize_weights()
-
+    compute_buffers(model)
     if model.can_generate() and (folder / "generation_config.json").is_file():
         try:
             model.generation_config = GenerationConfig.from_pretrained(folder)
@@ -90,6 +94,35 @@ def build_skeleton(
             raise InputError(f"Cannot use {folder / 'generation_config.json'}: {first_line(error)}") from error
     model.eval()
     return model
+
+
+def compute_buffers(model: PreTrainedModel) -> None:
+    """Buffers that are in no checkpoint, such as rotary frequencies, come from the model's own initialiser."""
+    unset = [
+        (module, name, buffer)
+        for module in model.modules()
+        for name in module._non_persistent_buffers_set
+        if (buffer := module._buffers.get(name)) is not None and buffer.is_meta
+    ]
+    for module, name, buffer in unset:
+        # NaN where it can be, so that a buffer which the initialiser passes over is noticed.
+        module._buffers[name] = torch.full_like(buffer, torch.nan if buffer.is_floating_point() else 0, device="cpu")
+    if unset:
+        for module in model.modules():
+            vars(module).pop("_is_hf_initialized", None)
+        model.initialize_weights()
+    for module, name, _ in unset:
+        if (buffer := module._buffers[name]) is not None and buffer.isnan().any():
+            raise InputError(
+                f"{type(module).__name__} has a buffer, {name}, that is neither stored nor computed on loading."
+            )
+
+
+def _named_class(config: PreTrainedConfig, trusted: bool) -> Any:
+    name = (config.architectures or [""])[0]
+    own_code = (getattr(config, "auto_map", None) or {}) if trusted else {}
+    auto = next((auto for auto, target in own_code.items() if str(target).endswith(f".{name}")), name)
+    return getattr(transformers, auto, AutoModelForCausalLM if _is_decoder_only(config) else AutoModel)
 
 
 def _is_decoder_only(config: PreTrainedConfig) -> bool:
@@ -102,55 +135,68 @@ def _is_decoder_only(config: PreTrainedConfig) -> bool:
 
 
 def match_checkpoint(model: PreTrainedModel, checkpoint: Checkpoint) -> dict[str, Stored]:
-    """The stored tensor for every name in the model's state dict. Tied names get the same one."""
+    """The stored tensors, by the names that the model has for them."""
     expected = model.state_dict(keep_vars=True)
-    found = _renamed(model, checkpoint, expected)
+    found = _converted(model, checkpoint, expected)
     shared: dict[int, Stored] = {}
     for name, tensor in expected.items():
         if name not in found:
             continue
         first = shared.setdefault(id(tensor), found[name])
-        if first is found[name] or _same_values(first.view, found[name].view):
+        if first is found[name] or _same_values(first, found[name]):
             found[name] = first
         else:
             # As in `from_pretrained`, weights that the config ties but the checkpoint holds apart stay apart.
             owner, _, attribute = name.rpartition(".")
             setattr(model.get_submodule(owner), attribute, nn.Parameter(torch.empty_like(tensor)))
-
-    matched, problems = {}, []
-    for name, tensor in expected.items():
-        stored = found.get(name) or shared.get(id(tensor))
-        if stored is None:
-            problems.append(f"{name} is missing")
-        elif stored.view.shape != tensor.shape:
-            problems.append(f"{name} has shape {list(stored.view.shape)}, not {list(tensor.shape)}")
-        else:
-            matched[name] = stored
-    if problems:
-        raise InputError(
-            f"The checkpoint does not fit {type(model).__name__} in {counted(len(problems), 'tensor')}: "
-            f"{listed(problems, most=12)}. Check that config.json and the weights belong together."
-        )
-    return matched
+    return found
 
 
-def _same_values(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return a.dtype == b.dtype and torch.equal(a, b)
+def _same_values(a: Stored, b: Stored) -> bool:
+    x, y = a.parts[0].view, b.parts[0].view
+    return (a.shape, a.dtype) == (b.shape, b.dtype) and (x.is_meta or torch.equal(x, y))
 
 
-def _renamed(model: PreTrainedModel, checkpoint: Checkpoint, expected: dict[str, Any]) -> dict[str, Stored]:
+def _converted(model: PreTrainedModel, checkpoint: Checkpoint, expected: dict[str, Any]) -> dict[str, Stored]:
     conversions = get_model_conversion_mapping(model)
     renamings = [entry for entry in conversions if isinstance(entry, WeightRenaming)]
     converters = [entry for entry in conversions if isinstance(entry, WeightConverter)]
-    found = {}
-    for key, stored in checkpoint.tensors.items():
-        name, converted = rename_source_key(key, renamings, converters, model.base_model_prefix, expected)
+    found: dict[str, Stored] = {}
+    to_fuse: dict[str, dict[str, list[Stored]]] = {}
+    for key in sorted(checkpoint.tensors, key=dot_natural_key):
+        name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, expected)
         if name not in expected and key in expected:
-            name, converted = key, None
-        if converted is not None and name in expected:
+            name, pattern = key, None
+        if pattern is None:
+            found[name] = checkpoint.tensors[key]
+        elif name in expected:
+            to_fuse.setdefault(name, {}).setdefault(pattern, []).append(checkpoint.tensors[key])
+    for name, by_pattern in to_fuse.items():
+        converter = next(each for each in converters if by_pattern.keys() <= set(each.source_patterns))
+        groups = [by_pattern[pattern] for pattern in converter.source_patterns if pattern in by_pattern]
+        try:
+            for operation in converter.operations:
+                groups = _apply(operation, groups, len(converter.target_patterns), tuple(expected[name].shape))
+            targets = [name.replace(converter.target_patterns[0], each) for each in converter.target_patterns]
+            found |= zip(targets, chain.from_iterable(groups), strict=True)
+        except ValueError as error:
             raise InputError(
-                f"{type(model).__name__} fuses or reshapes {key} while loading, so it cannot be streamed from its file."
-                " Such checkpoints are not supported."
-            )
-        found[name] = stored
+                f"{name} of {type(model).__name__} cannot be streamed from this checkpoint: {error}."
+            ) from None
     return found
+
+
+def _apply(operation: Any, groups: list[list[Stored]], targets: int, wanted: tuple[int, ...]) -> list[list[Stored]]:
+    tensors = list(chain.from_iterable(groups))
+    match type(operation).__name__:
+        case "MergeModulelist":
+            return [[stacked(group, operation.dim)] for group in groups]
+        case "Concatenate":
+            return [[concatenated(tensors, operation.dim)]]
+        case "Chunk" if len(tensors) == 1:
+            return [chunked(tensors[0], targets, operation.dim)]
+        case "Transpose" if len(tensors) == 1:
+            as_it_is = operation.check_dims and tensors[0].shape == wanted
+            return [tensors if as_it_is else [transposed(tensors[0], operation.dim0, operation.dim1)]]
+        case other:
+            raise ValueError(f"it goes through {other} when loaded. Load it with from_pretrained, and use `offload`")

@@ -82,10 +82,12 @@ def _physics_problems(run: Run, event: Event, state: State) -> Iterator[Problem]
                 yield "size", f"{event.unit} has {size} bytes, but {event.bytes} are copied"
             if event.unit not in state.held[event.dst]:
                 yield from _overrun(run, state, event.unit, event.dst)
+                yield from _collision(event, state)
             elif event.reason != "writeback":
                 yield "already-held", f"{event.unit} is copied to {event.dst}, which already holds it"
         case Compute():
-            for unit in dict.fromkeys([*event.units, *run.modules[event.module].units]):
+            its_own = [] if event.phase == "use" else run.modules[event.module].units
+            for unit in dict.fromkeys([*event.units, *its_own]):
                 if not state.usable(unit, event.tier):
                     yield "residency", f"{event.module} runs in {event.tier} without {unit}"
         case Slot():
@@ -105,9 +107,17 @@ def _overrun(run: Run, state: State, unit: str, tier_name: str) -> Iterator[Prob
         yield rule, f"with {unit}, {tier_name} holds {needed:,} bytes, over its capacity of {tier.capacity:,}"
 
 
+def _collision(copy: Transfer, state: State) -> Iterator[Problem]:
+    for unit, held in state.held[copy.dst].items() if copy.offset is not None else ():
+        if held.offset is not None and copy.offset is not None and -copy.bytes < copy.offset - held.offset < held.bytes:
+            yield "overlap", f"{copy.unit} is copied over {unit}, which {copy.dst} still holds"
+
+
 def _slot_overrun(tier: Tier, slot: Slot, state: State) -> Iterator[Problem]:
     taken = sum(each.bytes for each in (slot, *state.slots) if each.tier == tier.name)
-    taken += sum(holding.bytes for holding in state.held[tier.name].values() if not holding.passing)
+    # Where the slot has an address, all before it is taken, and what lies in it is not counted twice.
+    staying = (holding.bytes for holding in state.held[tier.name].values() if not holding.passing)
+    taken += sum(staying) if slot.offset is None else slot.offset
     if tier.enforced and tier.capacity is not None and taken > tier.capacity:
         yield "capacity", f"with its slot, {tier.name} takes {taken:,} bytes, over its capacity of {tier.capacity:,}"
 

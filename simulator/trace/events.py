@@ -63,6 +63,7 @@ class Unit(Event):
     bytes: int
     home: str | None = None
     also_in: list[str] = field(default_factory=list)
+    offset: int | None = None  # where it lies on the GPU, if it is there
 
 
 @dataclass(slots=True, kw_only=True)
@@ -95,6 +96,7 @@ class Slot(Event):
     type = "slot"
     tier: str
     bytes: int
+    offset: int | None = None
 
 
 @dataclass(slots=True, kw_only=True)
@@ -104,6 +106,7 @@ class Transfer(Span):
     dst: str
     bytes: int
     reason: Literal["place", "demand", "prefetch", "writeback"]
+    offset: int | None = None  # where it lands in `dst`
 
 
 @dataclass(slots=True, kw_only=True)

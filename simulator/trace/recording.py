@@ -59,10 +59,10 @@ class Recorder:
             self._runs[likeness, rank] += 1
             return self._sink.run_id(f"{self._runs[likeness, rank]} {likeness}")
 
-    def begin_work(self, run: int) -> None:
-        """The run starts work that it will write later, so no `sync` may claim more than this moment."""
+    def begin_work(self, run: int, since: int | None = None) -> None:
+        """The run has work that it will write later, so no `sync` may claim more than `since`, or else now."""
         with self._lock:
-            self._unwritten.setdefault(run, self.now())
+            self._unwritten.setdefault(run, self.now() if since is None else since)
 
     def finish_work(self, run: int) -> None:
         with self._lock:

@@ -19,6 +19,7 @@ class Holding:
     bytes: int
     transfer: Transfer | None  # None if it was there from the start
     usable: bool
+    offset: int | None = None
 
     @property
     def passing(self) -> bool:
@@ -150,7 +151,7 @@ class Replay:
                 state.computes.append(event)
             case Transfer():
                 state.transfers.append(event)
-                self._hold(event.unit, event.dst, Holding(event.bytes, event, usable=False))
+                self._hold(event.unit, event.dst, Holding(event.bytes, event, False, event.offset))
             case Evict():
                 self._drop(event.unit, event.tier)
             case Wait():
@@ -159,7 +160,8 @@ class Replay:
                 state.steps.append(event)
             case Unit():
                 for tier in filter(None, [event.home, *event.also_in]):
-                    self._hold(event.name, tier, Holding(event.bytes, None, usable=True))
+                    on_gpu = tier in self.run.tiers and self.run.tiers[tier].kind == "gpu"
+                    self._hold(event.name, tier, Holding(event.bytes, None, True, event.offset if on_gpu else None))
             case Slot():
                 state.slots.append(event)
             case Prompt():

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from simulator.trace.events import Step
+from simulator.trace.quantities import format_bytes, printable
 from simulator.trace.replay import Replay, Totals
 from simulator.trace.trace import Run
 
@@ -43,6 +44,9 @@ def summarise_offload(run: Run) -> OffloadSummary:
         if step.end > counted_to:
             totals += replay.between(max(step.t, counted_to), step.end)
             counted_to = step.end
+    if steps:  # A copy made ahead may land between two steps.
+        whole = replay.between(steps[0].t, counted_to)
+        totals.copied, totals.copied_back = whole.copied, whole.copied_back
     state = replay.at_end()
     homeless = dict.fromkeys(run.units)
     tiers = []
@@ -68,3 +72,12 @@ def summarise_offload(run: Run) -> OffloadSummary:
     named = steps if run.status == "ok" else steps[:-1]
     noun = "token" if state.tokens and all(step.token is not None for step in named) else "pass"
     return OffloadSummary(model_bytes, tiers, len(steps), totals, state.prompt, state.tokens, noun)
+
+
+def run_conditions(run: Run) -> list[str]:
+    """What a run's times must never be shown without."""
+    emulated = any(tier.emulated for tier in run.tiers.values())
+    conditions = ["GPU emulated in RAM" if emulated else printable(run.setting("device", str) or "", 28)]
+    if link := run.setting("link", int):
+        conditions.append(f"link paced to {format_bytes(link)}/s")
+    return list(filter(None, conditions))

@@ -3,7 +3,7 @@
 import pytest
 
 import tracereel
-from scenes.publishing.captions import webvtt
+from scenes.publishing.programme import Programme, webvtt
 from scenes.storyboards.offload import offload_storyboard
 from scenes.storyboards.offload.cast import Cast
 from tests.trace import by_hand
@@ -55,5 +55,5 @@ def test_the_verdict_turns_with_the_timings(tmp_path):
 
 def test_users_text_stays_text_in_the_captions_file(tmp_path):
     changes = {"run": {"settings": {"model": "<b> & -->\n\nx"}}}
-    captions = webvtt(storyboard_of(by_hand.read(tmp_path, changes)))
+    captions = webvtt(Programme.of(storyboard_of(by_hand.read(tmp_path, changes)), None).captions)
     assert "run &lt;b&gt; &amp; --&gt;¶¶x on a GPU" in captions

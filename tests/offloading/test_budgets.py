@@ -9,15 +9,13 @@ from torch.utils._pytree import tree_leaves
 
 import tracereel
 from simulator.devices.emulated import EmulatedGpu
-from simulator.offloading.loading import prepare
 from simulator.trace.events import Copy, Step
 from simulator.trace.summary import summarise_offload
-from tests.models import GPT2, generate, hub_folder, ids, llama_config, reference, save_model
+from tests.models import GPT2, arranged, generate, hub_folder, ids, llama_config, reference, save_model
 
 
-def lies_in(tensor, allocations):
-    start = tensor.data_ptr()
-    return any(a.data_ptr() <= start and start + tensor.nbytes <= a.data_ptr() + a.nbytes for a in allocations)
+def lies_in(start, nbytes, allocations):
+    return any(a.data_ptr() <= start and start + nbytes <= a.data_ptr() + a.nbytes for a in allocations)
 
 
 class Operands(TorchDispatchMode):
@@ -28,7 +26,11 @@ class Operands(TorchDispatchMode):
         self.weights, self.copies = [], []
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.weights += [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.nn.Parameter)]
+        self.weights += [
+            (leaf.offloaded_name, leaf.data_ptr(), leaf.nbytes)
+            for leaf in tree_leaves((args, kwargs))
+            if isinstance(leaf, torch.nn.Parameter)
+        ]
         if func is torch.ops.aten.copy_.default:
             self.copies.append(args[0])
         return func(*args, **(kwargs or {}))
@@ -36,19 +38,22 @@ class Operands(TorchDispatchMode):
 
 @pytest.mark.parametrize("cpu", [0, "128MB"])
 def test_every_weight_that_a_kernel_reads_lies_in_the_gpu_tier(tmp_path, cpu):
-    prepared = prepare(hub_folder(GPT2), gpu="256MB", cpu=cpu)
-    allocations = prepared.start().device.allocations
+    prepared, arrangement = arranged(hub_folder(GPT2), gpu="256MB", cpu=cpu)
+    allocations = prepared.start(arrangement).device.allocations
     with tracereel.record(tmp_path / "run.jsonl"), Operands() as seen:
         prepared.model(ids())
     assert sum(allocation.nbytes for allocation in allocations) <= 256_000_000
-    assert len({id(weight) for weight in seen.weights}) == len(list(prepared.model.parameters())) == 148
-    assert all(lies_in(weight, allocations) and weight.data_ptr() % 64 == 0 for weight in seen.weights)
-    really_copied = sum(target.nbytes for target in seen.copies if lies_in(target, allocations))
+    assert len({name for name, _, _ in seen.weights}) == len(list(prepared.model.parameters())) == 148
+    assert all(lies_in(start, nbytes, allocations) and start % 64 == 0 for _, start, nbytes in seen.weights)
+    really_copied = sum(
+        target.nbytes for target in seen.copies if lies_in(target.data_ptr(), target.nbytes, allocations)
+    )
     assert really_copied == summarise_offload(tracereel.read(tmp_path / "run.jsonl").run()).totals.copied > 0
 
 
 def test_the_emulated_gpu_is_capped():
-    device = EmulatedGpu(100)
+    device = EmulatedGpu()
+    device.capacity = 100
     device.allocate(64)
     with pytest.raises(MemoryError):
         device.allocate(64)

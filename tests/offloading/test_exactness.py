@@ -1,5 +1,6 @@
 import json
 import shutil
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -8,15 +9,22 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import tracereel
-from simulator.offloading.loading import prepare
-from simulator.offloading.planner import smallest_gpu_budget
-from tests.models import DISTILGPT2, GPT2, SMOLLM2, decode_logits, hub_folder, ids, llama_config, reference, save_model
+from simulator.offloading.loading import Skeleton
+from simulator.offloading.trial import Trial
+from tests.models import (
+    DISTILGPT2,
+    GPT2,
+    SMOLLM2,
+    decode_logits,
+    hub_folder,
+    ids,
+    llama_config,
+    reference,
+    save_model,
+    smallest,
+)
 
 SMALL = {"vocab_size": 257, "hidden_size": 36, "num_hidden_layers": 3, "num_attention_heads": 2}
-
-
-def smallest(folder, **options):
-    return smallest_gpu_budget(prepare(folder, **options).structure.demand())
 
 
 @pytest.mark.parametrize(
@@ -47,13 +55,18 @@ def test_a_sharded_checkpoint_in_each_dtype(llama, dtype, cpu):
         transformers.OPTConfig(**SMALL, ffn_dim=50, word_embed_proj_dim=20),
         transformers.Qwen3Config(**SMALL, intermediate_size=50, num_key_value_heads=1, tie_word_embeddings=True),
         transformers.GemmaConfig(**SMALL, intermediate_size=50, num_key_value_heads=1, head_dim=18),
+        transformers.MixtralConfig(
+            **SMALL | {"hidden_size": 32}, intermediate_size=48, num_key_value_heads=1, num_local_experts=12
+        ),
+        transformers.RwkvConfig(vocab_size=257, hidden_size=36, num_hidden_layers=3, rescale_every=0),
     ],
     ids=lambda config: config.model_type,
 )
 def test_other_families_with_odd_sizes_at_the_smallest_budget(tmp_path, config):
     folder = save_model(tmp_path, config)
-    model = tracereel.load(folder, gpu=smallest(folder))
-    assert torch.equal(decode_logits(model), decode_logits(reference(folder)))
+    expected = decode_logits(reference(folder))
+    for gpu in (smallest(folder), "80%"):
+        assert torch.equal(decode_logits(tracereel.load(folder, gpu=gpu)), expected)
 
 
 def test_auto_class_chooses_the_head(llama):
@@ -68,35 +81,13 @@ def test_weights_that_the_config_ties_but_the_file_holds_apart_stay_apart(tmp_pa
     assert torch.equal(decode_logits(tracereel.load(folder)), decode_logits(reference(folder)))
 
 
-def test_a_layer_that_returns_its_own_weights_keeps_them_after_the_slot_is_reused(llama):
-    prepared = prepare(llama, gpu=smallest(llama))
-    layer = prepared.model.model.layers[0]
-    layer.forward = lambda: layer.mlp.up_proj.weight[:2]
-    prepared.start()
-    rows = layer()
-    prepared.model.lm_head(torch.ones(64))
-    assert torch.equal(rows, reference(llama).model.layers[0].mlp.up_proj.weight[:2])
-
-
-def test_a_weight_used_outside_its_layer_raises_by_name(llama):
-    weight = tracereel.load(llama).model.layers[5].mlp.up_proj.weight
-    with pytest.raises(tracereel.TracereelError, match=r"model\.layers\.5\.mlp\.up_proj\.weight is offloaded"):
-        torch.nn.functional.linear(torch.ones(64), weight)
-
-
-def test_a_view_of_the_slot_that_is_kept_stops_the_next_layer(llama):
-    model, kept = tracereel.load(llama), []
-    model.model.layers[4].mlp.register_forward_hook(lambda mlp, *_: kept.append(mlp.up_proj.weight[0]))
-    with pytest.raises(tracereel.TracereelError, match="still in use"):
-        model(ids())
-
-
 @pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
-def test_the_model_is_exact_after_an_exception_in_a_layer(llama, error):
+@pytest.mark.parametrize("options", [{}, {"policy": "farthest", "prefetch": 2}])
+def test_the_model_is_exact_after_an_exception_in_a_layer(llama, error, options):
     def fail(*_):
         raise error
 
-    model = tracereel.load(llama)
+    model = tracereel.load(llama, **options)
     hook = model.model.layers[4].mlp.register_forward_hook(fail)
     with pytest.raises(error):
         model(ids())
@@ -124,7 +115,7 @@ def test_missing_and_misshapen_tensors_are_all_named(tmp_path):
     del tensors["model.norm.weight"]
     tensors["lm_head.weight"] = torch.zeros(3, 3)
     save_file(tensors, folder / "model.safetensors")
-    with pytest.raises(tracereel.TracereelError, match=r"model.norm.weight is missing.*lm_head.weight has shape"):
+    with pytest.raises(tracereel.TracereelError, match=r"lm_head.weight has shape.*model.norm.weight is missing"):
         tracereel.load(folder)
 
 
@@ -134,3 +125,74 @@ def test_loading_leaves_the_checkpoint_and_the_random_state_alone(llama, tmp_pat
     decode_logits(tracereel.load(folder))
     assert torch.equal(torch.get_rng_state(), state)
     assert {p.name: p.read_bytes() for p in folder.iterdir()} == {p.name: p.read_bytes() for p in llama.iterdir()}
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "named_class"),
+    [
+        ("google-t5/t5-small", "auto", "T5ForConditionalGeneration"),
+        pytest.param("google-t5/t5-small", "float16", "T5ForConditionalGeneration", marks=pytest.mark.slow),
+        ("google-bert/bert-base-uncased", "auto", "BertForMaskedLM"),
+        ("google/vit-base-patch16-224", "auto", "ViTForImageClassification"),
+        ("openai/whisper-tiny", "auto", "WhisperForConditionalGeneration"),
+        ("microsoft/resnet-50", "auto", "ResNetForImageClassification"),
+    ],
+)
+def test_every_kind_of_model_is_bit_identical_from_the_smallest_budget_up(name, dtype, named_class):
+    folder, cpu = hub_folder(name), torch.device("cpu")
+    trial = Trial.of(Skeleton.of(folder, dtype), "translate English to German: A big model.", 2)
+    whole = reference(folder, getattr(transformers, named_class), dtype)
+    expected = trial.run(whole, cpu, lambda: None, keep=True)
+    for options in (
+        {"gpu": smallest(folder, dtype=dtype), "cpu": 0},
+        {},
+        {"gpu": "80%", "policy": "farthest", "prefetch": 1},
+    ):
+        model = tracereel.load(folder, dtype=dtype, **options)
+        assert type(model) is type(whole)
+        assert [p.dtype for p in model.parameters()] == [p.dtype for p in whole.parameters()]
+        outputs = trial.run(model, cpu, lambda: None, keep=True)
+        assert len(outputs) == len(expected) == 2
+        assert all(map(torch.equal, outputs, expected))
+
+
+def test_a_bin_checkpoint_loads_like_a_safetensors_one(llama, tmp_path):
+    shutil.copy(llama / "config.json", tmp_path)
+    torch.save(reference(llama).state_dict(), tmp_path / "pytorch_model.bin")
+    assert torch.equal(tracereel.load(tmp_path)(ids()).logits, reference(llama)(ids()).logits)
+
+
+def test_a_transformers_model_can_be_offloaded_from_memory_or_from_the_meta_device(llama):
+    with torch.device("meta"):
+        skeleton = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(llama)).eval()
+    expected = reference(llama)(ids()).logits
+    assert torch.equal(tracereel.offload(skeleton, checkpoint=llama)(ids()).logits, expected)
+    assert torch.equal(decode_logits(tracereel.offload(reference(llama))), decode_logits(reference(llama)))
+
+
+def test_an_offloaded_model_saves_all_its_weights(tmp_path):
+    folder = save_model(tmp_path / "a", llama_config(tie_word_embeddings=True))
+    tracereel.load(folder, gpu=smallest(folder)).save_pretrained(tmp_path / "b")
+    saved, original = (load_file(path / "model.safetensors") for path in (tmp_path / "b", folder))
+    torch.testing.assert_close(saved, original, rtol=0, atol=0)
+
+
+def test_remote_code_runs_only_on_the_flag(llama, tmp_path, monkeypatch):
+    folder = shutil.copytree(llama, tmp_path / "custom")
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.setattr("sys.path", [*sys.path])
+    (folder / "own.py").write_text(
+        f"open({str(tmp_path / 'ran')!r}, 'w').close()\n"
+        "from transformers import LlamaConfig, LlamaForCausalLM\n"
+        "class OwnConfig(LlamaConfig):\n    model_type = 'own'\n"
+        "class OwnModel(LlamaForCausalLM):\n    config_class = OwnConfig\n"
+    )
+    auto_map = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
+    changes = {"model_type": "own", "architectures": ["OwnModel"], "auto_map": auto_map}
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
+    with pytest.raises(tracereel.TracereelError, match="trust-remote-code"):
+        tracereel.load(folder)
+    assert not (tmp_path / "ran").exists()
+    model = tracereel.load(folder, trust_remote_code=True)
+    assert type(model).__name__ == "OwnModel"
+    assert torch.equal(model(ids()).logits, reference(llama)(ids()).logits)

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from simulator.offloading.planner import Demand, default_budgets, plan_static, smallest_gpu_budget
+from simulator.offloading.planner import POLICIES, Demand, default_budgets, make_plan, smallest_gpu_budget
 from tracereel import TracereelError
 
 
@@ -22,17 +22,17 @@ def demands(draw):
 
 
 def test_the_shared_unit_and_the_first_blocks_stay():
-    plan = plan_static(stack(), gpu=85, cpu=25)
+    plan = make_plan(stack(), gpu=85, cpu=25)
     assert (plan.on_gpu, plan.gpu_slot, plan.on_cpu, plan.cpu_slot) == (["embed", "0", "1"], 10, ["2"], 10)
 
 
 def test_no_slot_is_reserved_where_everything_fits():
-    assert plan_static(stack(), gpu=110, cpu=100).gpu_slot == 0
-    assert plan_static(stack(), gpu=85, cpu=40).cpu_slot == 0
+    assert make_plan(stack(), gpu=110, cpu=100).gpu_slot == 0
+    assert make_plan(stack(), gpu=85, cpu=40).cpu_slot == 0
 
 
 def test_the_smallest_budget_streams_even_the_largest_unit():
-    plan = plan_static(stack(), gpu=50, cpu=20)
+    plan = make_plan(stack(), gpu=50, cpu=20)
     assert (plan.on_gpu, plan.gpu_slot, plan.cpu_slot) == ([], 50, 10)
 
 
@@ -41,14 +41,19 @@ def test_default_budgets_spill_but_work():
     assert default_budgets(stack(1)) == (50, 15)
 
 
-@given(demands(), st.integers(0, 300), st.integers(0, 200))
-def test_plans_keep_their_budgets_and_every_layer_can_run(demand, spare, cpu):
+def test_prefetch_reserves_slots_where_it_can_and_spreads_the_layers_that_stay():
+    plan = make_plan(stack(9), gpu=100, cpu=0, prefetch=2)
+    assert (plan.on_gpu, plan.gpu_slot, plan.room_ahead) == (["embed", "3", "6"], 30, 2)
+    assert make_plan(stack(9), gpu=70, cpu=0, prefetch=2).room_ahead == 1
+
+
+@given(demands(), st.integers(0, 300), st.integers(0, 200), st.sampled_from(POLICIES), st.integers(0, 3))
+def test_plans_keep_their_budgets_and_every_layer_can_run(demand, spare, cpu, policy, prefetch):
     gpu = smallest_gpu_budget(demand) + spare
-    plan = plan_static(demand, gpu, cpu)
+    plan = make_plan(demand, gpu, cpu, policy, prefetch)
     assert demand.bytes_of(plan.on_gpu) + plan.gpu_slot <= gpu
     assert demand.bytes_of(plan.on_cpu) + plan.cpu_slot <= cpu
     assert set(plan.on_gpu).isdisjoint(plan.on_cpu)
-    assert set(demand.pinned) <= set(plan.on_gpu)
     assert all(demand.bytes_of(set(group) - set(plan.on_gpu)) <= plan.gpu_slot for group in demand.groups)
     assert (plan.gpu_slot == 0) == (gpu >= demand.total)
 
@@ -57,10 +62,8 @@ def test_plans_keep_their_budgets_and_every_layer_can_run(demand, spare, cpu):
 def test_no_placement_works_below_the_smallest_budget(demand):
     subsets = (set(s) for size in range(8) for s in itertools.combinations(demand.sizes, size))
     least = min(
-        demand.bytes_of(kept) + max(demand.bytes_of(set(group) - kept) for group in demand.groups)
-        for kept in subsets
-        if kept >= set(demand.pinned)
+        demand.bytes_of(kept) + max(demand.bytes_of(set(group) - kept) for group in demand.groups) for kept in subsets
     )
     assert smallest_gpu_budget(demand) == least
     with pytest.raises(TracereelError, match=rf"\({least} bytes\)"):
-        plan_static(demand, least - 1, 0)
+        make_plan(demand, least - 1, 0)

@@ -32,6 +32,7 @@ def test_real_runs_pass(recording, name):
         ({"drop": {"t": 125}}, "in-use", "drop"),
         ({"drop": {"tier": "cpu"}}, "not-held", "drop"),
         ({"a": {"also_in": ["gpu"]}}, "already-held", "place"),
+        ({"place": {"offset": 0}, "fetch": {"offset": 99}}, "overlap", "fetch"),
         ({"fetch": {"bytes": 1}}, "size", "fetch"),
         ({"drop": {"unit": "c"}}, "undeclared", "drop"),
         ({"drop": {"tier": "tpu"}}, "undeclared", "drop"),

@@ -3,12 +3,15 @@
 import io
 import signal
 import sys
+import warnings
 
 import typer
 
 from simulator.errors import InputError, TracereelError
+from tracereel.cli.doctor import doctor
 from tracereel.cli.inspect import inspect
 from tracereel.cli.offload import offload
+from tracereel.cli.plan import plan
 from tracereel.cli.render import render
 from tracereel.cli.shard import shard
 from tracereel.cli.terminal import complain
@@ -21,7 +24,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (offload, shard, inspect, render):
+for command in (offload, plan, shard, inspect, render, doctor):
     app.command()(command)
 
 
@@ -31,6 +34,7 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")
+    warnings.showwarning = lambda message, *_, **__: complain("warning", str(message))
     try:
         app(prog_name="tracereel")
     except TracereelError as error:

@@ -14,6 +14,7 @@ from simulator.trace.reader import read
 from simulator.trace.trace import Run, Trace
 from tracereel.cli.ledger_report import ledger_figures, print_ledgers
 from tracereel.cli.offload_report import offload_figures, print_offload
+from tracereel.cli.options import AsJson
 from tracereel.cli.terminal import complain, say
 
 _MOST_FINDINGS = 10
@@ -22,7 +23,7 @@ _REPORTS = {"offload": (offload_figures, print_offload), "dataloader": (ledger_f
 
 def inspect(
     trace: Annotated[Path, typer.Argument(metavar="TRACE", help="A recorded trace.")],
-    as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Summarise a trace and audit its physics."""
     report(read(trace), as_json)

@@ -5,69 +5,76 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from simulator.errors import InputError
 from simulator.ranks.recording import record
 from simulator.trace.quantities import counted, format_bytes
 from tracereel.cli.inspect import report_file
-from tracereel.cli.options import TraceOutput
-from tracereel.cli.terminal import importing, progress, say
+from tracereel.cli.options import Cpu, Device, Dtype, Gpu, Link, Model, Policy, Prefetch, TraceOutput, Trust
+from tracereel.cli.terminal import complain, importing, progress, say
 
 if TYPE_CHECKING:
-    from simulator.offloading.generation import Generation
-
-_SIZES = "such as 256MB, 1.5GiB or 40%"
+    from simulator.offloading.arrangement import Arrangement
+    from simulator.offloading.trial import Trial
 
 
 def offload(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="A Hub name, a local folder, or toy.")],
-    gpu: Annotated[
-        str | None, typer.Option(metavar="SIZE", help=f"GPU room for weights, {_SIZES}.", show_default="about 50%")
-    ] = None,
-    cpu: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="CPU RAM for weights; 0 for none.", show_default="about 25%")
-    ] = None,
-    dtype: Annotated[str, typer.Option(help="float32, float16, bfloat16, float64, or the checkpoint's.")] = "auto",
-    policy: Annotated[str, typer.Option(help="Where weights live. static: each keeps one home.")] = "static",
-    prompt: Annotated[str, typer.Option(help="The text to continue.")] = "The weights of a large model",
-    tokens: Annotated[int, typer.Option(min=1, help="How many tokens to generate, at most.")] = 12,
-    check: Annotated[bool, typer.Option("--check", help="Compare the logits with the whole model in RAM.")] = False,
-    device: Annotated[str, typer.Option(help="auto or cpu. Both emulate the GPU in RAM.")] = "auto",
+    model: Model,
+    gpu: Gpu = None,
+    cpu: Cpu = None,
+    dtype: Dtype = "auto",
+    policy: Policy = "static",
+    prefetch: Prefetch = None,
+    link: Link = None,
+    prompt: Annotated[str, typer.Option(help="The text to give a text model.")] = "The weights of a large model",
+    tokens: Annotated[int, typer.Option(min=1, help="How many tokens to generate at most, or passes to run.")] = 12,
+    check: Annotated[bool, typer.Option("--check", help="Compare the output with the whole model's.")] = False,
+    device: Device = "auto",
+    trust_remote_code: Trust = False,
     output: TraceOutput = "run.jsonl",
 ) -> None:
-    """Generate text with a model that is too big for its GPU, and record the run."""
-    if device not in ("auto", "cpu"):
-        raise InputError(f"Cannot run on {device!r}: this version emulates the GPU in RAM. Use --device cpu or auto.")
+    """Run a model that is too big for its GPU, and record the run."""
     with record(output):
         with importing("torch"):
-            from simulator.offloading.generation import Generation, load_reference, require_identical
-            from simulator.offloading.loading import prepare
+            from simulator.offloading.arrangement import Options
+            from simulator.offloading.loading import Skeleton
+            from simulator.offloading.trial import Trial, load_reference, require_identical
 
-        prepared = prepare(model, gpu=gpu, cpu=cpu, dtype=dtype, policy=policy)
-        generation = Generation.checked(prepared, prompt, tokens)
-        plan = prepared.plan
-        say(
-            f"Budgets for {format_bytes(prepared.structure.demand().total)} of weights: "
-            f"GPU {_budget(plan.gpu_budget, gpu)}, CPU {_budget(plan.cpu_budget, cpu)}"
-        )
+        options = Options.checked(gpu, cpu, policy, prefetch, link, device)
+        skeleton = Skeleton.of(model, dtype, trust_remote_code=trust_remote_code)
+        arrangement = skeleton.arranged(options)
+        trial, where = Trial.of(skeleton, prompt, tokens), options.device.torch_device
+        announce(arrangement)
+        if trial.sample.description != "text":
+            say(f"Input: {trial.sample.description}")
         with progress("Placing weights") as placed:
-            prepared.start(placed)
-        logits = _generate("Generating", generation, prepared.model, check)
+            skeleton.start(arrangement, placed)
+        outputs = _run("Running", trial, skeleton.model, where, check)
     report_file(output)
     if check:
         with progress("Loading the whole model for the check"):
-            reference = load_reference(prepared)
-        require_identical(logits, _generate("Generating in memory", generation, reference, check))
-        say(
-            f"Check passed: the logits of {counted(len(logits), 'token')} are bit-identical to from_pretrained.",
-            "green",
+            reference = load_reference(skeleton, where)
+        what, noun = ("logits", "token") if trial.generates else ("outputs", "pass")
+        require_identical(outputs, _run("Running in memory", trial, reference, where, check), f"{what} of {noun}")
+        say(f"Check passed: the {what} of {counted(len(outputs), noun)} are bit-identical to from_pretrained.", "green")
+
+
+def announce(arrangement: "Arrangement") -> None:
+    options, plan, device = arrangement.options, arrangement.plan, arrangement.options.device
+    name = device.description if device.emulated else f"{device.torch_device}, {device.description}"
+    say(f"Device: {name} ({options.device_reason})")
+    gpu, cpu = (
+        format_bytes(size or 0) + " (chosen for you)" * (given is None)
+        for size, given in ((plan.gpu_budget, options.gpu), (plan.cpu_budget, options.cpu))
+    )
+    say(f"Budgets for {format_bytes(arrangement.structure.demand().total)} of weights: GPU {gpu}, CPU {cpu}")
+    if plan.room_ahead < plan.prefetch:
+        complain(
+            "warning",
+            f"The GPU budget has room to copy {plan.room_ahead} of the largest layers ahead, not {plan.prefetch}. "
+            "Smaller ones are still copied ahead where they fit.",
         )
 
 
-def _budget(size: int, given: str | None) -> str:
-    return format_bytes(size) + (" (chosen for you)" if given is None else "")
-
-
-def _generate(description: str, generation: "Generation", model: Any, keep_logits: bool) -> tuple[Any, ...]:
+def _run(description: str, trial: "Trial", model: Any, device: Any, keep: bool) -> list[Any]:
     done = itertools.count(1)
     with progress(description) as made:
-        return generation.run(model, lambda: made(next(done), generation.tokens), keep_logits)
+        return trial.run(model, device, lambda: made(next(done), trial.steps), keep)

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from simulator.trace.quantities import counted, format_bytes, format_share, format_time, number_ranges, printable
-from simulator.trace.summary import summarise_offload
+from simulator.trace.summary import run_conditions, summarise_offload
 from simulator.trace.trace import Run
 from tracereel.cli.terminal import out, plain_table, say
 
@@ -31,7 +31,7 @@ def print_offload(run: Run) -> None:
     facts = [str(run.settings[key]) for key in ("model", "dtype") if key in run.settings]
     facts.append(format_bytes(summary.model_bytes))
     facts += ["random weights"] * bool(run.settings.get("random_weights"))
-    facts += ["GPU emulated in RAM"] * any(tier.emulated for tier in summary.tiers)
+    facts += run_conditions(run)
     say(" · ".join(facts), "bold")
 
     table = plain_table()
@@ -42,7 +42,7 @@ def print_offload(run: Run) -> None:
     for tier in summary.tiers:
         sizes = (tier.capacity, tier.placed_bytes, tier.slot_bytes or None, tier.peak_bytes)
         cells = ("-" if size is None else format_bytes(size) for size in sizes)
-        table.add_row(printable(tier.name), *cells, printable(_abridged(tier.units)) or "-")
+        table.add_row(printable(tier.name), *cells, printable(abridged(tier.units)) or "-")
     out.print(table)
     say("Budgets cover weights, not activations or the KV cache.", "dim")
 
@@ -59,7 +59,7 @@ def print_offload(run: Run) -> None:
     say(f"Waiting    {format_share(totals.waiting_share)} of the time")
 
 
-def _abridged(units: list[str]) -> str:
+def abridged(units: list[str]) -> str:
     """`h.0, h.1, h.2` as `h.0–2`."""
     stacks: dict[str, list[int]] = {}
     for unit in units:

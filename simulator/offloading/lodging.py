@@ -1,0 +1,182 @@
+"""A unit at one address on the GPU: its tensors, and the checks that its memory can safely be reused."""
+
+import sys
+import warnings
+from functools import cached_property
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+from torch.utils.dlpack import from_dlpack
+
+from simulator.devices.base import Copies
+from simulator.errors import RunError
+from simulator.offloading.units import Unit
+from simulator.offloading.weights import Block, Weight
+
+RAISE_THE_BUDGET = "Raise the GPU budget until it stays there; gpu='100%' keeps every weight on the GPU."
+
+
+def refuse_write(name: str) -> NoReturn:
+    raise RunError(
+        f"{name} is offloaded, and was written to or replaced. Only a copy of it is ever on the GPU, so the change "
+        f"would be lost. If the model is in training mode, call model.eval(). {RAISE_THE_BUDGET}"
+    )
+
+
+def refuse_backward(_: Any = None) -> NoReturn:
+    raise RunError(
+        "backward() cannot run through an offloaded model: its weights are dropped as soon as each layer is done. "
+        "Use it for inference, and detach() its output to train something on top."
+    )
+
+
+class Watched:
+    """A write through `.data` would not show in the version counter. One through `detach()` does."""
+
+    offloaded_name: str
+    # Defining `__torch_function__` would turn off torch's fast paths, and so change results.
+    __torch_function__: Any = torch._C._disabled_torch_function_impl
+
+    @property
+    def data(self: Any) -> Any:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Any) -> None:
+        if value is not self:
+            refuse_write(self.offloaded_name)
+
+
+class _WatchedParameter(Watched, nn.Parameter):
+    pass
+
+
+class _WatchedBuffer(Watched, torch.Tensor):
+    pass
+
+
+def dressed(tensor: Any, weight: Weight) -> torch.Tensor:
+    vars(tensor).update(weight.attributes, offloaded_name=weight.name)
+    if tensor.requires_grad:
+        tensor.register_hook(refuse_backward)
+    return tensor  # type: ignore[no-any-return]
+
+
+class Lodging:
+    def __init__(self, unit: Unit, memory: torch.Tensor, offset: int, for_good: bool = False) -> None:
+        self.unit, self.memory, self.offset = unit, memory, offset
+        self.arrived = False  # whether the trace has been told
+        self.spoilt = False  # by a write, or by handing its tensors to someone who held on to them
+        with torch.inference_mode(False):
+            self.storages = {
+                block: _own_storage(memory[start : start + block.nbytes]) for block, start in unit.placed()
+            }
+            self.tensors: list[Any] = [
+                _tensor(weight, storage, for_good)
+                for block, storage in self.storages.items()
+                for weight in block.weights
+            ]
+        self._own_views, self._own_references = self._views(), self._references()
+        self._versions = [tensor._version for tensor in self.tensors]
+        self._buffers: list[tuple[Weight, torch.Tensor]] = []
+
+    @cached_property
+    def filling(self) -> Copies:
+        return self.unit.filling(self.memory)
+
+    def bind(self) -> None:
+        for weight, tensor in zip(self.unit.weights, self.tensors, strict=True):
+            weight.bind(tensor)
+
+    def is_partly_bound(self) -> bool:
+        pairs = zip(self.unit.weights, self.tensors, strict=True)
+        return any(table[key] is tensor for weight, tensor in pairs for table, key in weight.bindings)
+
+    def remember_buffers(self) -> None:
+        """Batch norm's kernel updates its statistics without touching their version counters."""
+        self._buffers = [
+            (weight, _raw(self.storages[block]).clone())
+            for block in self.unit.blocks
+            for weight in block.weights
+            if not weight.is_parameter and weight.layout.dtype.is_floating_point and weight.owners[0].training
+        ]
+
+    def changed_weight(self) -> str | None:
+        buffers, self._buffers = self._buffers, []
+        for weight, before in buffers:
+            if not torch.equal(before, _raw(self.tensors[self.unit.weights.index(weight)].untyped_storage())):
+                return weight.name
+        for weight, tensor, version in zip(self.unit.weights, self.tensors, self._versions, strict=True):
+            if tensor._version != version or not weight.is_bound_to(tensor):
+                return weight.name
+        return None
+
+    def holds(self, tensor: torch.Tensor) -> bool:
+        return tensor.layout == torch.strided and any(tensor.untyped_storage() is own for own in self.storages.values())
+
+    def vacate(self, quietly: bool) -> None:
+        """Whoever still holds one of the unbound tensors, or a view of one, is left with a copy of their own."""
+        views, references = self._views(), self._references()
+        if views == self._own_views and references == self._own_references:
+            return
+        held = {
+            weight
+            for weight, now, own in zip(self.unit.weights, references, self._own_references, strict=True)
+            if now > own
+        }
+        for (block, storage), now, own in zip(self.storages.items(), views, self._own_views, strict=True):
+            if now > own or held.intersection(block.weights):
+                self.spoilt = True
+                self._hand_over(block, storage, viewed=now > own)
+                if not quietly:
+                    name = block.weights[0].name
+                    warnings.warn(
+                        f"Something kept {name} after its layer ran. That copy is outside the budget.", stacklevel=1
+                    )
+
+    def _hand_over(self, block: Block, storage: torch.UntypedStorage, viewed: bool) -> None:
+        if hasattr(storage, "_swap_data_ptr_"):
+            storage._swap_data_ptr_(_raw(storage).clone().untyped_storage())
+        elif viewed:
+            raise RunError(
+                f"A view of {block.weights[0].name} was kept after its layer ran. Clone it instead. {RAISE_THE_BUDGET}"
+            )
+        else:
+            for tensor in (tensor for tensor in self.tensors if tensor.untyped_storage() is storage):
+                torch.Tensor.data.__set__(tensor, tensor.detach().clone())  # type: ignore[attr-defined]
+
+    def _views(self) -> list[int]:
+        return [torch._C._storage_Use_Count(storage._cdata) for storage in self.storages.values()]
+
+    def _references(self) -> list[int]:
+        return [sys.getrefcount(tensor) - (_GRAPHS_HOLD_OBJECTS and tensor._use_count() > 1) for tensor in self.tensors]
+
+
+def _raw(storage: torch.UntypedStorage) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def _own_storage(memory: torch.Tensor) -> torch.UntypedStorage:
+    """The same bytes under a use count of their own; plain slices would all share the arena's."""
+    return (torch.empty_like(memory) if memory.is_meta else from_dlpack(torch._C._to_dlpack(memory))).untyped_storage()
+
+
+def _tensor(weight: Weight, storage: torch.UntypedStorage, for_good: bool) -> torch.Tensor:
+    kinds = (torch.Tensor, nn.Parameter) if for_good else (_WatchedBuffer, _WatchedParameter)
+    # `requires_grad` is kept because it, too, selects kernels.
+    return dressed(
+        torch.Tensor._make_subclass(kinds[weight.is_parameter], weight.layout.on(storage), weight.requires_grad), weight
+    )
+
+
+def _graphs_hold_objects() -> bool:
+    """Whether this torch counts an autograd graph's hold on a tensor as a Python reference."""
+    with torch.inference_mode(False), torch.enable_grad():
+        leaf = torch.ones((), device="cpu", requires_grad=True)
+        before = sys.getrefcount(leaf)
+        result = leaf + 1
+        return sys.getrefcount(leaf) > before and result.requires_grad
+
+
+_GRAPHS_HOLD_OBJECTS = _graphs_hold_objects()

@@ -1,0 +1,86 @@
+"""`offload`: for any `nn.Module`, in memory or on the meta device."""
+
+import mmap
+import os
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from simulator.errors import InputError
+from simulator.offloading.arrangement import Arrangement, Budget, Options
+from simulator.offloading.checkpoint import Part, open_checkpoint
+from simulator.offloading.planner import all_in_cpu
+from simulator.offloading.weights import Block, find_blocks
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def offload(
+    model: Model,
+    gpu: Budget = None,
+    cpu: Budget = None,
+    *,
+    checkpoint: str | os.PathLike[str] | None = None,
+    policy: str = "static",
+    prefetch: int | None = None,
+    link: Budget = None,
+    device: Any = "auto",
+) -> Model:
+    """Changes `model` in place, for inference, so that its weights stay within the budgets, and returns it.
+
+    `checkpoint` is a safetensors or `.bin` file, an index or a folder; a model on the meta device needs one. Without
+    it, the weights stay in CPU RAM, or go to a temporary file if they exceed `cpu`. The other options are `load`'s.
+    """
+    if not isinstance(model, nn.Module):
+        raise InputError(f"offload takes an nn.Module, not a {type(model).__name__}. For a model's name, use `load`.")
+    if any(hasattr(module, "_hf_hook") for module in model.modules()):
+        raise InputError("Accelerate has dispatched this model already. Load it without `device_map`.")
+    options = Options.checked(gpu, cpu, policy, prefetch, link, device)
+    # Only a transformers model can need the adapter, and importing that library takes seconds.
+    pretrained = any(kind.__name__ == "PreTrainedModel" for kind in type(model).__mro__)
+    files = stored = None
+    with torch.inference_mode(False):
+        if checkpoint is not None:
+            opened = open_checkpoint(Path(os.path.expanduser(checkpoint)))  # noqa: PTH111 (raises on an unknown user)
+            files, stored = opened.file_sizes, opened.tensors
+            if pretrained:
+                from simulator.offloading.transformers_adapter import compute_buffers, match_checkpoint
+
+                compute_buffers(model)  # type: ignore[arg-type]
+                stored = match_checkpoint(model, opened)  # type: ignore[arg-type]
+        blocks = find_blocks(model, stored, options.device.torch_device, options.device.alignment)
+    arrangement = Arrangement.planned(model, blocks, options)
+    if checkpoint is None:
+        demand, budget = arrangement.structure.demand(), None if cpu is None else arrangement.plan.cpu_budget
+        if budget is None or budget >= demand.total:
+            arrangement = replace(arrangement, plan=all_in_cpu(arrangement.plan, demand, budget))
+        else:
+            files = _spill(blocks)
+    engine = arrangement.start(files, {"model": type(model).__name__})
+    if pretrained:
+        from simulator.offloading.tokens import follow_generation
+
+        follow_generation(model, engine, Path(getattr(model, "name_or_path", "") or os.devnull))  # type: ignore[arg-type]
+    return model
+
+
+def _spill(blocks: list[Block]) -> dict[str, int]:
+    """Moves the weights to a file that has no name, and so goes when the model does."""
+    try:
+        with tempfile.TemporaryFile(prefix="tracereel-") as file:
+            for block in blocks:
+                file.write(block.sources[0][1].view.cpu().numpy().data)
+            file.flush()
+            mapped = torch.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), dtype=torch.uint8)
+    except OSError as error:
+        raise InputError(
+            f"Cannot write the weights to a temporary file: {error.strerror}. Set TMPDIR, or raise cpu."
+        ) from None
+    name = "temporary file"
+    for block, view in zip(blocks, mapped.split([block.nbytes for block in blocks]), strict=True):
+        block.sources = [(block.sources[0][0], Part(name, view))]
+    return {name: len(mapped)}

@@ -1,0 +1,98 @@
+"""A fitting input for a text, image or speech model, with no file to download."""
+
+import inspect
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from simulator.errors import InputError
+from simulator.offloading.sources import Source
+from simulator.offloading.tokens import find_tokenizer
+from simulator.offloading.transformers_adapter import quiet_transformers
+
+_SAMPLING_RATE = 16_000
+
+
+@dataclass(frozen=True)
+class Sample:
+    inputs: dict[str, torch.Tensor]
+    description: str
+
+
+def sample_for(model: PreTrainedModel, source: Source, prompt: str | None, new_tokens: int = 0) -> Sample:
+    """Without a `prompt`, a text model gets two arbitrary tokens, which needs no tokenizer."""
+    kind, config = model.main_input_name, model.config
+    if kind == "input_ids":
+        ids = torch.ones(1, 2, dtype=torch.long) if prompt is None else _token_ids(model, source, prompt, new_tokens)
+        masked = "attention_mask" in inspect.signature(model.forward).parameters
+        return Sample({kind: ids} | ({"attention_mask": torch.ones_like(ids)} if masked else {}), "text")
+    if kind == "pixel_values":
+        vision = getattr(config, "encoder", None) or config
+        size = getattr(vision, "image_size", None) or 224
+        height, width = (size, size) if isinstance(size, int) else size
+        y, x = torch.meshgrid(torch.linspace(-1, 1, height), torch.linspace(-1, 1, width), indexing="ij")
+        rings = [
+            torch.cos((8 + 3 * channel) * torch.hypot(x, y)) for channel in range(getattr(vision, "num_channels", 3))
+        ]
+        return Sample({kind: torch.stack(rings)[None].to(model.dtype)}, f"a {width}×{height} test pattern")
+    tone = 0.3 * torch.sin(2 * math.pi * 440 / _SAMPLING_RATE * torch.arange(_SAMPLING_RATE))
+    if kind == "input_values":
+        return Sample({kind: tone[None].to(model.dtype)}, "one second of a 440 Hz tone")
+    if kind == "input_features":
+        return Sample({kind: _features(source, tone).to(model.dtype)}, "one second of a 440 Hz tone")
+    raise InputError(
+        f"{source.name} is a {type(model).__name__}, which takes {kind}, and no sample of that can be made. "
+        "Use `tracereel.load`, and call it with inputs of your own."
+    )
+
+
+def decoder_start(model: PreTrainedModel) -> dict[str, torch.Tensor]:
+    """What an encoder-decoder model needs besides, when it is called and not asked to generate."""
+    if not model.config.is_encoder_decoder or "decoder_input_ids" not in inspect.signature(model.forward).parameters:
+        return {}
+    return {"decoder_input_ids": torch.tensor([[getattr(model.config, "decoder_start_token_id", None) or 0]])}
+
+
+def _features(source: Source, sound: torch.Tensor) -> torch.Tensor:
+    from transformers import AutoFeatureExtractor
+
+    try:
+        extractor: Any = AutoFeatureExtractor.from_pretrained(source.folder, trust_remote_code=source.trusted)
+    except (OSError, ValueError, ImportError):
+        raise InputError(f"{source.name} has no feature extractor that loads. Save one into its folder.") from None
+    features: torch.Tensor = extractor(
+        sound.numpy(), sampling_rate=extractor.sampling_rate, return_tensors="pt"
+    ).input_features
+    return features
+
+
+def _token_ids(model: PreTrainedModel, source: Source, prompt: str, new_tokens: int) -> torch.Tensor:
+    name, tokenizer = source.name, find_tokenizer(source.folder)
+    if tokenizer is None:
+        raise InputError(f"{name} has no tokenizer that loads. Save one into its folder, or use `tracereel.load`.")
+    try:
+        prompt.encode()
+    except UnicodeEncodeError:
+        raise InputError("The prompt is not valid UTF-8. Check the terminal's encoding.") from None
+    with quiet_transformers():
+        ids: torch.Tensor = tokenizer(prompt, return_tensors="pt").input_ids
+    length, limit = ids.shape[1], getattr(model.config, "max_position_embeddings", None)
+    if length == 0:
+        raise InputError("The prompt is empty. Give --prompt some text to continue.")
+    if (largest := int(ids.max())) >= (rows := len(model.get_input_embeddings().get_parameter("weight"))):
+        raise InputError(
+            f"The prompt has token {largest}, but {name} has embeddings for only {rows}. "
+            "Its tokenizer and its weights do not belong together."
+        )
+    if (
+        limit is not None
+        and (max(length, new_tokens) if model.config.is_encoder_decoder else length + new_tokens) > limit
+    ):
+        more = f" and {new_tokens} more were asked for" * bool(new_tokens)
+        raise InputError(
+            f"{name} handles {limit} tokens, but the prompt has {length}{more}. Shorten --prompt or lower --tokens."
+        )
+    return ids

@@ -1,0 +1,87 @@
+"""What `tracereel offload` runs, and its check against the model in memory."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+from transformers import PreTrainedModel
+
+from simulator.errors import InputError, RunError
+from simulator.offloading.loading import Skeleton
+from simulator.offloading.samples import Sample, decoder_start, sample_for
+from simulator.offloading.tokens import find_tokenizer
+from simulator.offloading.transformers_adapter import first_line, quiet_transformers
+
+
+@dataclass(frozen=True)
+class Trial:
+    """Greedy decoding of a sample input, or forward passes over it if the model does not generate."""
+
+    sample: Sample
+    steps: int
+    generates: bool
+    tokenizer: Any
+
+    @classmethod
+    def of(cls, skeleton: Skeleton, prompt: str, steps: int) -> "Trial":
+        generates = skeleton.model.can_generate()
+        sample = sample_for(skeleton.model, skeleton.source, prompt, steps * generates)
+        return cls(sample, steps, generates, find_tokenizer(skeleton.source.folder) if generates else None)
+
+    def run(self, model: Any, device: torch.device, on_step: Callable[[], None], keep: bool) -> list[torch.Tensor]:
+        """Each step's logits, or else its first output, if they are to be kept."""
+        inputs = {name: tensor.to(device) for name, tensor in self.sample.inputs.items()}
+        outputs: list[torch.Tensor] = []
+
+        def note(module: Any, args: Any, output: Any) -> None:
+            if keep:
+                outputs.append(next(leaf for leaf in tree_leaves(output) if isinstance(leaf, torch.Tensor)).cpu())
+            on_step()
+
+        try:
+            with quiet_transformers(), torch.no_grad(), model.register_forward_hook(note):
+                if self.generates:
+                    model.generate(
+                        **inputs, max_new_tokens=self.steps, do_sample=False, num_beams=1, **self._options(model)
+                    )
+                for _ in range(0 if self.generates else self.steps):
+                    model(**inputs, **{name: ids.to(device) for name, ids in decoder_start(model).items()})
+        except (ValueError, TypeError, IndexError) as error:
+            raise InputError(
+                f"{type(model).__name__} does not run on {self.sample.description} alone: {first_line(error)} "
+                "Use `tracereel.load`, and call it with inputs of your own."
+            ) from error
+        return outputs
+
+    def _options(self, model: Any) -> dict[str, Any]:
+        # Whisper would spend a pass of its own on guessing the language.
+        if getattr(model.generation_config, "is_multilingual", False):
+            return {"language": "en"}
+        return {"tokenizer": self.tokenizer} if model.generation_config.stop_strings else {}
+
+
+def load_reference(skeleton: Skeleton, device: torch.device) -> PreTrainedModel:
+    """The whole model in memory. Its weights are cloned because a file's alignment changes the kernels chosen."""
+    with quiet_transformers():
+        model = type(skeleton.model).from_pretrained(
+            skeleton.source.folder, dtype=skeleton.model.config.dtype, trust_remote_code=skeleton.source.trusted
+        )
+    try:
+        for tensor in (*model.parameters(), *model.buffers()):
+            tensor.data = tensor.data.to(device, copy=True)
+    except torch.OutOfMemoryError:
+        raise RunError(f"The check needs the whole model on {device}, where it does not fit.") from None
+    return model
+
+
+def require_identical(outputs: list[torch.Tensor], reference: list[torch.Tensor], what: str) -> None:
+    for number, (ours, theirs) in enumerate(zip(outputs, reference, strict=False), start=1):
+        if not torch.equal(ours.contiguous().view(torch.uint8), theirs.contiguous().view(torch.uint8)):
+            raise RunError(
+                f"Check failed: the {what} {number} differ from the in-memory model's by up to "
+                f"{(ours - theirs).abs().max():.3g}."
+            )
+    if len(outputs) != len(reference):
+        raise RunError(f"Check failed: {len(outputs)} passes ran, but {len(reference)} in the in-memory model.")

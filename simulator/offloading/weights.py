@@ -1,0 +1,223 @@
+"""Finds a model's parameters and buffers, and the blocks of memory that they lie in."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+from simulator.errors import InputError
+from simulator.offloading.checkpoint import Part, Stored
+from simulator.trace.quantities import counted, listed
+
+
+class Layout(NamedTuple):
+    """How a tensor lies in its block."""
+
+    offset: int  # bytes
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor, origin: int = 0) -> "Layout":
+        offset = int(tensor.storage_offset()) * tensor.dtype.itemsize - origin
+        return cls(offset, tuple(tensor.shape), tensor.stride(), tensor.dtype)
+
+    @property
+    def end(self) -> int:
+        last = sum((size - 1) * step for size, step in zip(self.shape, self.stride, strict=True))
+        return self.offset + (last + 1) * self.dtype.itemsize
+
+    def on(self, storage: torch.UntypedStorage, start: int = 0) -> torch.Tensor:
+        tensor = torch.empty(0, dtype=self.dtype, device=storage.device)
+        return tensor.set_(storage, (start + self.offset) // self.dtype.itemsize, self.shape, self.stride)
+
+
+@dataclass(eq=False)
+class Weight:
+    name: str
+    layout: Layout
+    is_parameter: bool
+    requires_grad: bool
+    attributes: dict[str, Any]
+    owners: list[nn.Module] = field(default_factory=list)
+    # Each (table, key) under which a module holds this tensor; several if it is tied.
+    bindings: list[tuple[Any, Any]] = field(default_factory=list)
+
+    def bind(self, tensor: torch.Tensor) -> None:
+        for table, key in self.bindings:
+            table[key] = tensor
+
+    def is_bound_to(self, tensor: torch.Tensor) -> bool:
+        try:
+            return all(table[key] is tensor for table, key in self.bindings)
+        except LookupError:
+            return False
+
+
+@dataclass(eq=False)
+class Block:
+    """Memory that one weight lies in, or several that overlap."""
+
+    weights: list[Weight]
+    nbytes: int
+    lead: int  # bytes before it that give it the alignment it had
+    footprint: int
+    sources: list[tuple[Layout, Part]]  # what fills it
+
+
+def find_blocks(
+    model: nn.Module, stored: Mapping[str, Stored] | None, device: torch.device, alignment: int
+) -> list[Block]:
+    """Of the tensors in memory, or else of those that `stored` has values for. The model is not changed."""
+    weights: dict[int, Weight] = {}
+    tensors: dict[Weight, torch.Tensor] = {}
+    sources: dict[Weight, Stored] = {}
+    problems: list[str] = []
+    needed: set[Weight] = set()
+    for name, module, table, key, tensor in _registered(model):
+        _require_plain(name, tensor)
+        saved = key not in module._non_persistent_buffers_set
+        if not tensor.numel() or (stored is not None and not saved and not tensor.is_meta):
+            continue
+        if id(tensor) not in weights:
+            weights[id(tensor)] = Weight(
+                name, Layout.of(tensor), isinstance(tensor, nn.Parameter), tensor.requires_grad, dict(vars(tensor))
+            )
+        weight = weights[id(tensor)]
+        tensors[weight] = tensor
+        weight.owners.append(module)
+        weight.bindings.append((table, key))
+        if stored is not None and name in stored:
+            problems += filter(None, [stored[name].problem(name, tensor)])
+            sources[weight] = stored[name]
+        elif stored is not None or tensor.is_meta:
+            needed.add(weight)
+
+    blocks = []
+    for members in _overlapping(tensors):
+        problems += [
+            f"{weight.name} is missing"
+            for weight in members
+            if weight in needed and not _covered(weight, members, sources)
+        ]
+        blocks.append(_block(members, tensors[members[0]], None if stored is None else sources, device, alignment))
+    if problems and stored is None:
+        raise InputError(
+            f"The model has no values for {listed([p.split()[0] for p in problems])}: they are on the meta device. "
+            "Give a checkpoint."
+        )
+    if problems:
+        raise InputError(
+            f"The checkpoint does not fit {type(model).__name__} in {counted(len(problems), 'tensor')}: "
+            f"{listed(problems, most=len(problems))}. Check that the model and the weights belong together."
+        )
+    _bind_other_references(model, weights)
+    order = {weight: index for index, weight in enumerate(tensors)}
+    return sorted(blocks, key=lambda block: min(map(order.__getitem__, block.weights)))
+
+
+def _registered(model: nn.Module) -> Iterator[tuple[str, nn.Module, Any, str, torch.Tensor]]:
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        if isinstance(module, torch.jit.ScriptModule) or ".quantized" in type(module).__module__:
+            kind = "a TorchScript" if isinstance(module, torch.jit.ScriptModule) else "a quantised"
+            raise InputError(f"{prefix or 'The model'} is {kind} module, which cannot be offloaded. Use the plain one.")
+        for table in (module._parameters, module._buffers):
+            for key, tensor in table.items():
+                if tensor is not None:
+                    yield f"{prefix}.{key}" if prefix else key, module, table, key, tensor
+
+
+def _require_plain(name: str, tensor: torch.Tensor) -> None:
+    if hasattr(tensor, "offloaded_name"):
+        raise InputError(f"{name} is offloaded already, and two offloaded models cannot share it. Load a fresh model.")
+    if nn.parameter.is_lazy(tensor):
+        raise InputError(
+            f"{name} belongs to a lazy module, and has no shape yet. Run the model once before offloading."
+        )
+    odd_class = type(tensor) not in (torch.Tensor, nn.Parameter)
+    if (
+        odd_class
+        or tensor.is_quantized
+        or tensor.is_nested
+        or tensor.layout != torch.strided
+        or tensor.is_conj()
+        or tensor.is_neg()
+    ):
+        kind = f"a {type(tensor).__name__}" if odd_class else "quantised, sparse or otherwise not dense"
+        raise InputError(f"{name} is {kind}. Only plain tensors can be offloaded, and no quantised ones.")
+
+
+def _overlapping(tensors: Mapping[Weight, torch.Tensor]) -> Iterator[list[Weight]]:
+    by_storage: dict[int, list[Weight]] = {}
+    for weight, tensor in tensors.items():
+        by_storage.setdefault(tensor.untyped_storage()._cdata, []).append(weight)
+    for weights in by_storage.values():
+        members: list[Weight] = []
+        for weight in sorted(weights, key=lambda weight: weight.layout.offset):
+            if members and weight.layout.offset >= max(member.layout.end for member in members):
+                yield members
+                members = []
+            members.append(weight)
+        yield members
+
+
+def _covered(weight: Weight, members: list[Weight], sources: Mapping[Weight, Stored]) -> bool:
+    """safetensors keeps only one of several names for the same memory."""
+    reached = weight.layout.offset
+    for other in (member.layout for member in members if member in sources):
+        if (
+            other.offset <= reached
+            and other.end - other.offset == torch.Size(other.shape).numel() * other.dtype.itemsize
+        ):
+            reached = max(reached, other.end)
+    return weight in sources or reached >= weight.layout.end
+
+
+def _block(
+    members: list[Weight],
+    first: torch.Tensor,
+    sources: Mapping[Weight, Stored] | None,
+    device: torch.device,
+    alignment: int,
+) -> Block:
+    widest = max(weight.layout.dtype.itemsize for weight in members)
+    start, end = members[0].layout.offset // widest * widest, max(weight.layout.end for weight in members)
+    storage = first.untyped_storage()
+    lead = (
+        (0 if sources is not None or storage.device.type != device.type else storage.data_ptr()) + start
+    ) % alignment
+    lead -= lead % widest
+    layouts = {weight: weight.layout._replace(offset=weight.layout.offset - start) for weight in members}
+    if sources is None:
+        raw = Layout(0, (end - start,), (1,), torch.uint8)
+        fills = [(raw, Part("", raw.on(storage, start)))]
+    else:
+        # In the model's order, so that the last value wins, as in `load_state_dict`.
+        fills = [(layouts[weight], part) for weight in sources if weight in layouts for part in sources[weight].parts]
+    for weight in members:
+        weight.layout = layouts[weight]
+    return Block(members, end - start, lead, -(-(lead + end - start) // alignment) * alignment, fills)
+
+
+def _bind_other_references(model: nn.Module, weights: Mapping[int, Weight]) -> None:
+    """Modules also keep weights in plain lists and attributes. A meta tensor left there could compute garbage."""
+    for prefix, module in model.named_modules():
+        for name, value in vars(module).items():
+            if name in ("_parameters", "_buffers", "_modules") or not isinstance(
+                value, torch.Tensor | list | dict | tuple
+            ):
+                continue
+            table: Any = value if isinstance(value, list | dict) else vars(module)
+            for key in range(len(value)) if isinstance(value, list) else value if isinstance(value, dict) else [name]:
+                recomputed = f"{name}_g" in module._parameters or f"{name}_orig" in module._parameters
+                if id(table[key]) in weights:
+                    weights[id(table[key])].bindings.append((table, key))
+                elif not recomputed and any(getattr(leaf, "is_meta", None) is True for leaf in tree_leaves(table[key])):
+                    raise InputError(
+                        f"{prefix or 'The model'} holds {name} on the meta device. That is no parameter or buffer, so "
+                        "no checkpoint fills it. Give it real values first."
+                    )

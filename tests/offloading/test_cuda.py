@@ -1,0 +1,164 @@
+"""The CUDA path: its ordering against a double, and the real thing where there is a GPU. No network, no Manim."""
+
+import gc
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import tracereel
+from simulator.devices.choice import choose_gpus
+from simulator.offloading import arrangement
+from simulator.offloading.planner import POLICIES
+from simulator.trace.audit import audit
+from simulator.trace.events import Copy
+from tests.models import decode_logits, llama_config, reference, save_model
+from tests.offloading.deferred_cuda import DeferredGpu, QueuedLayer, Runtime, Stream
+from tests.offloading.nets import KINDS, WIDTH, smallest_budget
+from tracereel.cli.doctor import cupy_advice
+
+
+def is_exact(monkeypatch, eager_link, streams=1, **options):
+    runtime = Runtime(eager_link)
+    monkeypatch.setattr(arrangement, "open_device", lambda *_: (DeferredGpu(runtime), ""))
+    monkeypatch.setattr(QueuedLayer, "runtime", runtime, raising=False)
+    torch.manual_seed(0)
+    net = nn.Sequential(*(QueuedLayer(16, 16, bias=False) for _ in range(9)))
+    x = np.ones((2, 16), np.float32)
+    expected = net(x)
+    runtime.compute.synchronize()
+    tracereel.offload(net, gpu=4 * 1024, **options)
+    queues, outputs = [runtime.compute, *(Stream(runtime) for _ in range(streams - 1))], []
+    for index in range(3):
+        with runtime.stream(queues[index % streams]):
+            outputs.append(net(x))
+    for queue in reversed(queues):
+        queue.synchronize()
+    return all(np.array_equal(output, expected) for output in outputs)
+
+
+@pytest.mark.parametrize("eager_link", [False, True])
+@pytest.mark.parametrize("policy", POLICIES)
+@pytest.mark.parametrize("prefetch", [0, 2])
+@pytest.mark.parametrize("cpu", [None, 0, 2048])
+def test_results_and_traces_hold_however_the_streams_interleave(
+    monkeypatch, tmp_path, eager_link, policy, prefetch, cpu
+):
+    options = {"policy": policy, "prefetch": prefetch, "cpu": cpu}
+    assert is_exact(monkeypatch, eager_link, streams=2, **options)
+    monkeypatch.setattr("simulator.devices.cuda._ANCHOR_LIFE", 200_000)
+    with tracereel.record(tmp_path / "run.jsonl"):
+        assert is_exact(monkeypatch, eager_link, **options)
+    assert audit(tracereel.read(tmp_path / "run.jsonl").run()) == []
+
+
+@pytest.mark.parametrize(
+    ("method", "sabotage", "eager_link"),
+    [
+        ("wait_for", lambda self, mark: None, False),
+        ("send", lambda self, copies, after, *host, send=DeferredGpu.send: send(self, copies, None, *host), True),
+        ("finish", lambda self, mark: None, False),
+    ],
+    ids=["compute waits for the copy", "the copy waits for the slot", "the host waits for the staging slot"],
+)
+def test_the_double_notices_each_missing_wait(monkeypatch, method, sabotage, eager_link):
+    monkeypatch.setattr(DeferredGpu, method, sabotage)
+    assert not is_exact(monkeypatch, eager_link, prefetch=1, cpu=2048)
+
+
+@pytest.mark.parametrize(
+    ("device", "visible", "chosen", "words"),
+    [
+        ("auto", 2, [0], "chosen"),
+        ("auto", 0, [], "CUDA_VISIBLE_DEVICES='GPU-1f'"),
+        ("cuda:1", 2, [1], "asked"),
+        (-1, 1, [], "though 1 GPU is visible"),
+    ],
+)
+def test_the_choice_of_device_is_explained(monkeypatch, device, visible, chosen, words):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-1f")
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(visible))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: visible)
+    choice = choose_gpus(device)
+    assert (list(choice.gpus), words in choice.reason) == (chosen, True)
+    with pytest.raises(tracereel.TracereelError, match=f"cuda:{visible}"):
+        choose_gpus(f"cuda:{visible}")
+
+
+def test_the_doctor_reports_each_part_and_the_matching_cupy(cli):
+    result = cli("doctor")
+    assert result.returncode == 0
+    assert all(part in result.stdout for part in (torch.__version__, "CUDA", "CuPy", "Cairo", "Fonts"))
+    assert "pip install cupy-cuda13x" in cupy_advice("13.0", [])
+    assert "needs cupy-cuda12x alone" in cupy_advice("12.8", ["cupy-cuda12x", "cupy-cuda13x"])
+    assert "suits" in cupy_advice("13.0", ["cupy-cuda13x"])
+
+
+@pytest.fixture(scope="module")
+def big_llama(tmp_path_factory):
+    """2.5 GB, and its logits on the GPU."""
+    config = llama_config(24, 2048, intermediate_size=5632, num_attention_heads=16, dtype="bfloat16")
+    folder = save_model(tmp_path_factory.mktemp("big"), config, max_shard_size="1GB")
+    logits = decode_logits(reference(folder).cuda())
+    torch.cuda.empty_cache()
+    return folder, logits
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("policy", POLICIES)
+@pytest.mark.parametrize(("prefetch", "cpu"), [(0, "100%"), (2, "30%"), (1, 0)])
+def test_on_a_gpu_a_large_model_is_exact_within_its_budget(big_llama, tmp_path, monkeypatch, policy, prefetch, cpu):
+    folder, expected = big_llama
+    gc.collect()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda *_: pytest.fail("a device-wide synchronise"))
+    with tracereel.record(tmp_path / "run.jsonl"):
+        model = tracereel.load(folder, gpu="600MB", cpu=cpu, policy=policy, prefetch=prefetch, device="cuda:0")
+        assert torch.equal(decode_logits(model), expected)
+    assert torch.equal(decode_logits(model), expected)
+    assert torch.cuda.max_memory_allocated() - before < 700e6
+    run = tracereel.read(tmp_path / "run.jsonl").run()
+    assert audit(run) == []
+    assert not run.tiers["gpu"].emulated
+    assert all(copy.dur > copy.bytes / 1000 for copy in run.select(Copy) if copy.dst == "gpu"), "under 1 TB/s"
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_it_runs_from_worker_threads_on_their_own_streams(big_llama):
+    folder, expected = big_llama
+
+    def work(model):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            return decode_logits(model).cpu()
+
+    with ThreadPoolExecutor(2) as pool:
+        model = pool.submit(tracereel.load, folder, gpu="600MB", cpu="50%").result()
+        assert all(torch.equal(logits, expected.cpu()) for logits in pool.map(work, [model] * 4))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "kind", [kind for kind in KINDS if kind.__name__ not in ("SharesStorage", "HoldsTensorsItself")]
+)
+def test_on_a_gpu_each_awkward_kind_is_exact(kind):
+    def build():
+        torch.manual_seed(0)
+        return nn.Sequential(kind(), kind()).eval()
+
+    net, x = build(), torch.randn(5, WIDTH, device="cuda")
+    with torch.no_grad():
+        assert torch.equal(tracereel.offload(net, gpu=smallest_budget(net, "cuda:0"))(x), build().cuda()(x))
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_the_command_follows_the_mask(python, tmp_path):
+    first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    for mask, words in ((first, "Device: cuda:0"), ("", "GPU emulated in RAM")):
+        command = ["-m", "tracereel", "offload", "toy", "--check", "-o", tmp_path / "run.jsonl"]
+        result = python(*command, env=os.environ | {"CUDA_VISIBLE_DEVICES": mask})
+        assert (result.returncode, words in result.stdout) == (0, True), result.stderr

@@ -1,0 +1,299 @@
+"""`tracereel.offload`, on modules of any shape."""
+
+import copy
+import io
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from safetensors.torch import save_file, save_model
+from torch import nn
+
+import tracereel
+from simulator.offloading.planner import POLICIES
+from simulator.trace.audit import audit
+from simulator.trace.events import Compute
+from simulator.trace.summary import summarise_offload
+from tests.offloading.nets import KINDS, WIDTH, Borrows, Routed, SharesStorage, Tied, linear, smallest_budget
+from tracereel import TracereelError
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(working memory|nested tensors)")
+MODES = [torch.no_grad, torch.inference_mode, torch.enable_grad]
+X = torch.randn(5, WIDTH, generator=torch.Generator().manual_seed(0))
+INPUTS = [X, X.flip(0), X[1:] * 2]
+
+
+def stack():
+    torch.manual_seed(0)
+    return nn.Sequential(*(linear() for _ in range(4))).eval()
+
+
+def tight(net, **options):
+    return tracereel.offload(net, gpu=smallest_budget(net), device="cpu", **options)
+
+
+def outputs(net, mode):
+    with mode():
+        return [net(x).detach() for x in INPUTS]
+
+
+def check(net, folder, modes, **options):
+    expected = [outputs(net, mode) for mode in modes]
+    with tracereel.record(folder / "run.jsonl"):
+        tracereel.offload(net, device="cpu", **options)
+        torch.testing.assert_close([outputs(net, mode) for mode in modes], expected, rtol=0, atol=0)
+    run = tracereel.read(folder / "run.jsonl").run()
+    assert audit(run) == []
+    return run
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("room", ["least", "half"])
+def test_each_awkward_kind_is_exact_with_no_option_set(tmp_path, recwarn, kind, room):
+    torch.manual_seed(0)
+    net = nn.Sequential(kind(), kind(), kind()).eval()
+    run = check(net, tmp_path, MODES, **({"gpu": smallest_budget(net)} if room == "least" else {}))
+    assert summarise_offload(run).totals.copied > 0
+    assert not [each for each in recwarn if "Something kept" in str(each.message)]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("name", ["net.safetensors", "net.bin"])
+def test_each_awkward_kind_is_exact_from_the_meta_device(tmp_path, kind, name):
+    torch.manual_seed(0)
+    net = nn.Sequential(kind(), kind()).eval()
+    state = net.state_dict()
+    if name.endswith(".bin"):
+        torch.save(state, tmp_path / name)
+    else:
+        save_file(
+            {key: tensor.clone(memory_format=torch.contiguous_format) for key, tensor in state.items()}, tmp_path / name
+        )
+    with torch.device("meta"):
+        skeleton = nn.Sequential(kind(), kind()).eval()
+    tracereel.offload(skeleton, gpu=smallest_budget(net), checkpoint=tmp_path / name, device="cpu")
+    torch.testing.assert_close(outputs(skeleton, torch.no_grad), outputs(net, torch.no_grad), rtol=0, atol=0)
+
+
+def test_a_checkpoint_may_hold_tied_weights_once(tmp_path):
+    save_model(net := Tied(), tmp_path / "model.safetensors")
+    with torch.device("meta"):
+        skeleton = Tied()
+    assert torch.equal(tracereel.offload(skeleton, checkpoint=tmp_path, device="cpu")(X), net(X))
+
+
+def build(tree):
+    if isinstance(tree, tuple):
+        routed, children = tree[0], [build(child) for child in tree[1]]
+        return Routed(children) if routed else nn.Sequential(*children, nn.LayerNorm(WIDTH))
+    return tree()
+
+
+TREES = st.recursive(
+    st.sampled_from([linear, *KINDS]),
+    lambda inner: st.tuples(st.booleans(), st.lists(inner, min_size=2, max_size=4)),
+    max_leaves=7,
+)
+
+
+@settings(max_examples=150)
+@given(
+    TREES,
+    st.floats(0, 1),
+    st.sampled_from([None, 0, "30%"]),
+    st.sampled_from(POLICIES),
+    st.integers(0, 2),
+    st.sampled_from(MODES),
+)
+def test_random_trees_are_exact_and_pass_the_audit(tree, share, cpu, policy, prefetch, mode):
+    torch.manual_seed(0)
+    net = build(tree).eval()
+    gpu = smallest_budget(net) + int(share**2 * sum(4 * p.numel() for p in net.parameters()))
+    with tempfile.TemporaryDirectory() as folder:
+        run = check(net, Path(folder), [mode], gpu=gpu, cpu=cpu, policy=policy, prefetch=prefetch)
+    assert run.tiers["gpu"].capacity == gpu
+
+
+def test_a_block_is_split_only_when_it_is_too_large(tmp_path):
+    for gpu, ran in (("40%", "1"), ("20%", "1.a")):
+        run = check(
+            nn.Sequential(SharesStorage(), SharesStorage(), SharesStorage(), linear()), tmp_path, MODES[:1], gpu=gpu
+        )
+        assert ran in {compute.module for compute in run.select(Compute)}
+
+
+def test_shared_storage_is_counted_once(tmp_path):
+    run = check(SharesStorage(), tmp_path, MODES[:1], gpu="100%")
+    assert 2 * 4 * WIDTH**2 < summarise_offload(run).model_bytes < 2.2 * 4 * WIDTH**2
+
+
+def test_an_operation_that_cannot_fit_says_that_it_used_working_memory():
+    with pytest.warns(UserWarning, match="a.weight is needed beside|a.bias is needed beside"):
+        tight(Borrows())(X)
+
+
+class Writes(nn.Linear):
+    def __init__(self, how):
+        super().__init__(WIDTH, WIDTH)
+        self.register_buffer("mean", torch.zeros(WIDTH))
+        self.how = how
+
+    def forward(self, x):
+        with torch.no_grad():
+            self.how(self, x)
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+@pytest.mark.parametrize(
+    ("how", "name"),
+    [
+        (lambda self, x: self.weight.mul_(2), "weight"),
+        (lambda self, x: self.weight.data[0].zero_(), "weight"),
+        (lambda self, x: setattr(self.bias, "data", x[0]), "bias"),
+        (lambda self, x: setattr(self, "mean", x.mean(0)), "mean"),
+        (lambda self, x: nn.functional.embedding(torch.tensor([0]), self.weight, max_norm=0.01), "weight"),
+        (lambda self, x: nn.functional.batch_norm(x, self.mean, torch.ones(WIDTH), training=True), "mean"),
+    ],
+)
+def test_a_write_in_forward_is_refused_by_name_and_leaves_the_weights_as_they_were(how, name, policy):
+    net = nn.Sequential(linear(), Writes(lambda *_: None), linear())
+    expected = net(X)
+    net[1].how = how
+    tight(net, policy=policy)
+    with pytest.raises(TracereelError, match=rf"1\.{name} is offloaded, and was written"):
+        net(X)
+    net[1].how = lambda *_: None
+    assert torch.equal(net(X), expected)
+
+
+def test_a_weight_that_stays_on_the_gpu_may_be_written():
+    net = nn.Sequential(nn.BatchNorm1d(WIDTH), linear())
+    twin = copy.deepcopy(net)
+    tracereel.offload(net, gpu="100%", device="cpu")
+    net(X), twin(X)
+    assert torch.equal(net.eval()(X), twin.eval()(X))
+
+
+@pytest.mark.parametrize(
+    ("misuse", "words"),
+    [
+        (lambda net: net(X).sum().backward(), "backward"),
+        (lambda net: net(X.clone().requires_grad_()).sum().backward(), "backward"),
+        (lambda net: (net[2].bias + 1).sum().backward(), "backward"),
+        (lambda net: nn.init.zeros_(net[2].weight), "2.weight is offloaded"),
+        (lambda net: net[2].weight.data.t()[0].fill_(1), "2.weight is offloaded"),
+        (lambda net: net.half(), "moved or cast"),
+        (lambda net: net[1].double(), "moved or cast"),
+        (lambda net: net.load_state_dict(stack().state_dict()), "new weights"),
+        (copy.deepcopy, "copied or pickled"),
+        (tracereel.offload, "offloaded already"),
+        (lambda net: tracereel.offload(nn.Sequential(linear(), net[3])), "cannot share"),
+    ],
+)
+def test_misuse_is_refused_and_harms_nothing(misuse, words):
+    net = tight(stack())
+    with pytest.raises(TracereelError, match=words):
+        misuse(net)
+    assert torch.equal(net.to("cpu").float()(X), stack()(X))
+
+
+def test_a_weight_that_was_replaced_is_named():
+    net = tight(stack())
+    net[2].weight = nn.Parameter(torch.zeros(WIDTH, WIDTH))
+    with pytest.raises(TracereelError, match=r"2\.weight is offloaded"):
+        net(X)
+
+
+def test_weights_load_on_use_outside_any_forward():
+    net, twin, file = tight(stack()), stack(), io.BytesIO()
+    assert net[1].weight.tolist() == twin[1].weight.tolist()
+    assert (net[1].bias.detach().numpy() == twin[1].bias.detach().numpy()).all()
+    assert torch.equal(net[0].weight, tight(stack())[0].weight)
+    torch.save([net.state_dict(), net[2].state_dict()], file)
+    file.seek(0)
+    torch.testing.assert_close(torch.load(file), [twin.state_dict(), twin[2].state_dict()], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("keep", [lambda weight: weight, lambda weight: weight[3:]])
+def test_a_weight_that_a_layer_keeps_stays_right(keep):
+    net, kept = nn.Sequential(Writes(lambda self, x: kept.append(keep(self.weight))), linear()), []
+    expected = keep(net[0].weight).clone()
+    with pytest.warns(UserWarning, match=r"kept 0\.weight"):
+        tight(net)(X)
+    assert torch.equal(kept[0], expected)
+
+
+def test_two_models_run_inside_one_another_without_sharing_anything():
+    torch.manual_seed(1)
+    inner = nn.Sequential(linear(), linear())
+    seen, expected = [], (inner(X), stack()(X))
+    outer = stack()
+    outer[1].forward = lambda x, forward=outer[1].forward: (seen.append(inner(X)), forward(x))[1]
+    tight(inner), tight(outer)
+    torch.testing.assert_close((outer(X), seen[0])[::-1], expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("options", [{}, {"policy": "lru", "prefetch": 1, "cpu": "50%"}])
+def test_an_interrupt_at_any_call_leaves_the_model_exact(options):
+    net, expected, calls = tracereel.offload(stack(), gpu="50%", device="cpu", **options), stack()(X), 0
+
+    def interrupt(frame, event, argument):
+        nonlocal calls
+        if "simulator" in frame.f_code.co_filename and frame.f_code.co_name not in ("session", "page", "<genexpr>"):
+            calls -= 1
+            if calls == 0:
+                raise KeyboardInterrupt
+
+    for moment in range(1, 10_000):
+        calls = moment
+        sys.settrace(interrupt)
+        try:
+            net(X)
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.settrace(None)
+        assert torch.equal(net(X), expected), moment
+        if calls > 0:
+            break
+    assert moment > 50
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ({"0.weight": torch.zeros(2, 2)}, r"in 8 tensors.*0\.weight has shape.*3\.bias is missing"),
+        ({"0.weight": torch.zeros(WIDTH, WIDTH, dtype=torch.int8)}, "quantised"),
+        (nn.Linear(1, 1), "could run code"),
+        ([torch.zeros(1)], "not a state dict"),
+        (None, "meta device. Give a checkpoint"),
+    ],
+)
+def test_a_checkpoint_that_does_not_fit_is_refused_up_front(tmp_path, content, words):
+    torch.save(content, tmp_path / "net.bin")
+    with torch.device("meta"):
+        net = stack()
+    with pytest.raises(TracereelError, match=words):
+        tracereel.offload(net, checkpoint=None if content is None else tmp_path / "net.bin")
+
+
+def test_a_meta_tensor_that_no_checkpoint_fills_is_refused(tmp_path):
+    torch.save(stack().state_dict(), tmp_path / "net.bin")
+    with torch.device("meta"):
+        net = stack()
+        net[1].mask = torch.ones(3)
+    with pytest.raises(TracereelError, match="1 holds mask on the meta device"):
+        tracereel.offload(net, checkpoint=tmp_path / "net.bin")
+
+
+def test_a_refused_budget_leaves_the_model_as_it_was():
+    net = stack()
+    with pytest.raises(TracereelError, match="too small"):
+        tracereel.offload(net, gpu=100)
+    net(X).sum().backward()
+    assert net[3].weight.grad is not None
