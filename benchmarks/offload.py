@@ -75,7 +75,7 @@ def seconds_per_event(trace: Path) -> float:
 def on_cpu(scratch: Path) -> None:
     print("float32, gpu=256MB, cpu=0, recording on; ms per token")
     print("Targets: at least 1.5 times as fast as Accelerate, at most 1.6 times the time in memory, recording under 2%")
-    print(f"{'model':24}in memory  Accelerate  tracereel  speed-up  over memory  recording")
+    print(f"{'model':24}in memory  Accelerate  tracereel  speed-up  over memory  recording  of it, copies")
     trace, each_event = scratch / "run.jsonl", seconds_per_event(scratch / "events.jsonl")
     for name in MODELS:
         whole = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
@@ -95,7 +95,7 @@ def on_cpu(scratch: Path) -> None:
         count = sum(event.t >= run.select(events.Step)[0].t for event in run.events) / TOKENS
         print(
             f"{name.partition('/')[2]:24}{memory:9.1f}{accelerate:12.1f}{own:11.1f}{accelerate / own:10.2f}"
-            f"{own / memory:13.2f}{each_event * count * 1e3 / own:11.1%}"
+            f"{own / memory:13.2f}{each_event * count * 1e3 / own:11.1%}{overlap(run)[1]:15.1f}"
         )
 
 

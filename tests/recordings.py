@@ -4,19 +4,23 @@ import signal
 import subprocess
 import sys
 import time
+import warnings
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
+import torch
 from torch.utils.data import DataLoader
 from transformers import AutoModel, BertConfig
 
 import tracereel
 from simulator.offloading.tokens import find_tokenizer
+from simulator.offloading.trial import Trial
 from simulator.ranks.launcher import launch
 from simulator.sharding.dealing import Rule
 from simulator.sharding.training import Training
-from tests.models import GPT2, SMOLLM2, generate, hub_folder, ids, llama_config, save_model
+from tests.models import GPT2, SMOLLM2, arranged, generate, hub_folder, ids, llama_config, save_model
+from tests.offloading.nets import WIDTH, Borrows, HoldsTensorsItself, ReadsItsChildren, Tied, smallest_budget
 from tests.sharding.parts import Buckets
 
 ROOT = Path(__file__).parent.parent
@@ -83,6 +87,36 @@ def failed(path):
         model(ids())
 
 
+def _toy_with(name, **options):
+    def record(path):
+        _record(path, "toy", 5, **options)
+
+    record.__name__ = name
+    return record
+
+
+def _sample_of(name, model):
+    def record(path):
+        skeleton, arrangement = arranged(hub_folder(model))
+        trial = Trial.of(skeleton, "translate English to German: A large model.", 4)
+        with tracereel.record(path):
+            skeleton.start(arrangement)
+            trial.run(skeleton.model, torch.device("cpu"), lambda: None, keep=False)
+
+    record.__name__ = name
+    return record
+
+
+def awkward_module(path):
+    """No checkpoint, and weights that are loaded for single operations."""
+    torch.manual_seed(0)
+    net = torch.nn.Sequential(ReadsItsChildren(), HoldsTensorsItself(), Borrows(), Tied()).eval()
+    with tracereel.record(path), torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        tracereel.offload(net, gpu=smallest_budget(net))
+        for _ in range(3):
+            net(torch.ones(4, WIDTH))
+
+
 def killed(path):
     stop_mid_run(path, signal.SIGKILL)
 
@@ -125,7 +159,28 @@ def one_rank_of_eight(path):
 
 OFFLOADS = {
     record.__name__: record
-    for record in (gpt2, smollm2, deep, toy, fits, no_cpu, nothing_resident, loaded_earlier, failed, killed)
+    for record in (
+        gpt2,
+        smollm2,
+        deep,
+        toy,
+        fits,
+        no_cpu,
+        nothing_resident,
+        loaded_earlier,
+        failed,
+        killed,
+        awkward_module,
+        _toy_with("lru", policy="lru"),
+        _toy_with("farthest", policy="farthest"),
+        _toy_with("on_demand", link="1GB/s", prefetch=0),
+        _toy_with("prefetched", link="1GB/s"),
+        _toy_with("cached_ahead", policy="farthest", link="4GB/s", prefetch=2, cpu=0),
+        _sample_of("t5", "google-t5/t5-small"),
+        _sample_of("resnet", "microsoft/resnet-50"),
+        _sample_of("whisper", "openai/whisper-tiny"),
+        _sample_of("vit", "google/vit-base-patch16-224"),
+    )
 }
 LOADERS = {
     "shuffled": _trained(22, 3, 4, shuffle=True, epochs=2),

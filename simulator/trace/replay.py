@@ -36,6 +36,11 @@ class Totals:
     waiting: int = 0
     stepping: int = 0
     routes: Counter[Route] = field(default_factory=Counter)  # time spent copying
+    mapped: int = 0  # bytes made usable in the tier that computes by a file mapping
+
+    @property
+    def loaded(self) -> int:
+        return self.copied + self.mapped
 
     def __add__(self, other: "Totals") -> "Totals":
         return self._combine(other, 1)
@@ -51,6 +56,7 @@ class Totals:
             self.waiting + sign * other.waiting,
             self.stepping + sign * other.stepping,
             self.routes + other.routes if sign > 0 else self.routes - other.routes,
+            self.mapped + sign * other.mapped,
         )
 
     @property
@@ -74,6 +80,15 @@ class State:
     tokens: list[str] = field(default_factory=list)
     totals: Totals = field(default_factory=Totals)
     epochs: Epochs = field(default_factory=Epochs)
+
+    def residents(self, tier: str) -> list[str]:
+        """The units that live in the tier: not those that pass through it, nor those in its cache."""
+        edge = min((slot.offset for slot in self.slots if slot.tier == tier and slot.offset is not None), default=None)
+        return [
+            unit
+            for unit, held in self.held[tier].items()
+            if not held.passing and (edge is None or held.offset is None or held.offset < edge)
+        ]
 
     def usable(self, unit: str, tier: str) -> bool:
         holding = self.held[tier].get(unit)
@@ -184,6 +199,8 @@ class Replay:
                         state.totals.copied += span.bytes
                     elif span.src in self.run.compute_tiers:
                         state.totals.copied_back += span.bytes
+                elif span.reason != "place" and span.dst in self.run.compute_tiers:
+                    state.totals.mapped += span.bytes
             case Step():
                 state.steps.remove(span)
                 state.steps_done += 1

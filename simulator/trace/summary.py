@@ -46,13 +46,13 @@ def summarise_offload(run: Run) -> OffloadSummary:
             counted_to = step.end
     if steps:  # A copy made ahead may land between two steps.
         whole = replay.between(steps[0].t, counted_to)
-        totals.copied, totals.copied_back = whole.copied, whole.copied_back
+        totals.copied, totals.copied_back, totals.mapped = whole.copied, whole.copied_back, whole.mapped
     state = replay.at_end()
     homeless = dict.fromkeys(run.units)
     tiers = []
     for tier in sorted(run.tiers.values(), key=lambda tier: _FASTEST_FIRST.index(tier.kind)):
-        held = state.held[tier.name]
-        units = [unit for unit in homeless if unit in held and not held[unit].passing]
+        residents = set(state.residents(tier.name))
+        units = [unit for unit in homeless if unit in residents]
         for unit in units:
             del homeless[unit]
         tiers.append(
@@ -78,6 +78,8 @@ def run_conditions(run: Run) -> list[str]:
     """What a run's times must never be shown without."""
     emulated = any(tier.emulated for tier in run.tiers.values())
     conditions = ["GPU emulated in RAM" if emulated else printable(run.setting("device", str) or "", 28)]
+    if run.engine == "accelerate":
+        conditions.insert(0, "Accelerate")
     if link := run.setting("link", int):
         conditions.append(f"link paced to {format_bytes(link)}/s")
     return list(filter(None, conditions))

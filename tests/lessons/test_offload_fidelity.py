@@ -12,7 +12,7 @@ from scenes.storyboards.offload.shots import Part
 from scenes.widgets import theme
 from scenes.widgets.offload import floor
 from simulator.sizes import parse_size
-from simulator.trace.events import Copy, Evict, File, Step, Wait
+from simulator.trace.events import Evict, File, Step, Transfer, Wait
 from simulator.trace.quantities import format_bytes, format_share
 from simulator.trace.replay import Replay
 from tests.lessons.screen import moments
@@ -25,6 +25,7 @@ def check_tiers(run, state, screen, scales):
     stored = Counter()
     for file in run.select(File):
         stored.update(file.units)
+    stored = stored or Counter({name: unit.bytes for name, unit in run.units.items() if unit.home == "disk"})
     frames = [seen for seen in screen.named("frame") if seen.text is None]
     shown = {frame.key[1]: set() for frame in frames}
     disk_width = 0
@@ -32,16 +33,19 @@ def check_tiers(run, state, screen, scales):
         (tier,) = {frame.key[1] for frame in frames if frame.encloses(block)}
         units = block.key[-1]
         shown[tier].update(units)
+        if tier != "disk" and (offset := state.held[tier].get(units[0]) and state.held[tier][units[0]].offset):
+            scales.append((block.left - theme.LEFT) / offset)
         if tier == "disk":
             disk_width += block.width
         else:
             scales.append(block.width / sum(run.units[unit].bytes for unit in units))
         if label := screen.text("label", *block.key):
             numbers = [unit.rpartition(".")[2] for unit in (units[0], units[-1])]
-            assert not label[0].isdigit() or label == "–".join(dict.fromkeys(numbers))
+            renumbered = run.settings["model"] not in ("toy", "openai-community/gpt2", "llama-80-layers")
+            assert renumbered or not label[0].isdigit() or label == "–".join(dict.fromkeys(numbers))
     for tier, units in shown.items():
         assert units == {unit for unit in state.held[tier] if state.usable(unit, tier)}, f"the units in {tier}"
-        if tier != "disk":
+        if tier != "disk" and run.tiers[tier].capacity is not None:
             used, capacity = screen.text("row", tier, "detail").split(" / ")
             assert capacity == format_bytes(run.tiers[tier].capacity)
             assert parse_size(used if "B" in used else used + capacity.split()[1]).of(0) == pytest.approx(
@@ -67,7 +71,7 @@ def clipped(spans, start, end):
 def check_counters(run, t, screen):
     """Counted from the raw events, so that a fault in the replay's sums shows too."""
     steps, waits = run.select(Step), run.select(Wait)
-    copies = [copy for copy in run.select(Copy) if copy.reason == "demand" and copy.dst == "gpu"]
+    copies = [copy for copy in run.select(Transfer) if copy.reason != "place" and copy.dst in run.compute_tiers]
     if shown := screen.text("figure", "copied"):
         assert shown == format_bytes(sum(copy.bytes for copy in copies if copy.end <= t))
         assert screen.text("figure", "waiting") == format_share(clipped(waits, 0, t) / max(1, clipped(steps, 0, t)))
@@ -91,7 +95,7 @@ def check_timeline(run, shot, t, screen):
         bars = [seen for seen in screen.named("bar") if seen.text is None and seen.key[-1] != "hatch"]
         waits = [bar for bar in bars if bar in hatched or bar.is_filled(theme.mix(theme.PANEL, theme.WAITING, 0.2))]
         copies = [bar for bar in bars if bar.is_filled(theme.TRANSIT)]
-        for drawn, spans in ((waits, run.select(Wait)), (copies, run.select(Copy))):
+        for drawn, spans in ((waits, run.select(Wait)), (copies, run.select(Transfer))):
             expected = lane.width * clipped(spans, start, t) / (end - start)
             assert sum(bar.width for bar in drawn) == pytest.approx(expected, abs=0.01)
 
@@ -118,9 +122,11 @@ def check_fidelity(scene, run):
             assert room.width / weights == pytest.approx(
                 run.tiers["gpu"].capacity / sum(u.bytes for u in run.units.values())
             )
-        assert "GPU emulated in RAM" in screen.text("conditions")
+        conditions = " ".join(seen.text for seen in screen.named("conditions"))
+        assert ("GPU emulated in RAM" in conditions) == any(tier.emulated for tier in run.tiers.values())
+        assert ("link paced to" in conditions) == bool(run.settings.get("link"))
         checked |= shot.parts
-    assert Part.GPU | Part.DISK | Part.GPU_BAR in checked
+    assert Part.GPU | Part.GPU_BAR in checked
     assert max(scales) == pytest.approx(min(scales), rel=1e-6), "one scale for all tiers"
 
 

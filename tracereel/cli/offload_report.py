@@ -18,6 +18,7 @@ def offload_figures(run: Run) -> dict[str, Any]:
         "tiers": [dataclasses.asdict(tier) for tier in summary.tiers],
         "steps": summary.steps,
         "bytes_copied_per_step": summary.per_step(totals.copied),
+        "bytes_mapped_per_step": summary.per_step(totals.mapped),
         "bytes_copied_back_per_step": summary.per_step(totals.copied_back),
         "nanoseconds_per_step": summary.per_step(totals.stepping),
         "waiting_share": totals.waiting_share,
@@ -31,6 +32,8 @@ def print_offload(run: Run) -> None:
     facts = [str(run.settings[key]) for key in ("model", "dtype") if key in run.settings]
     facts.append(format_bytes(summary.model_bytes))
     facts += ["random weights"] * bool(run.settings.get("random_weights"))
+    facts += [f"policy {run.settings['policy']}"] if run.settings.get("policy", "static") != "static" else []
+    facts += [f"prefetch {run.settings['prefetch']}"] if run.settings.get("prefetch") else []
     facts += run_conditions(run)
     say(" · ".join(facts), "bold")
 
@@ -51,11 +54,17 @@ def print_offload(run: Run) -> None:
         return
     totals, noun = summary.totals, summary.step_noun
     if summary.tokens:
-        say(f"Prompt     {printable(summary.prompt, 200)}")
+        if summary.prompt:
+            say(f"Prompt     {printable(summary.prompt, 200)}")
         say(f"Generated  {printable(''.join(summary.tokens), 1000).lstrip()}")
     say(f"Time       {counted(summary.steps, noun)}, {format_time(summary.per_step(totals.stepping))} per {noun}")
     copied, back = (format_bytes(summary.per_step(size)) for size in (totals.copied, totals.copied_back))
-    say(f"Copied     {copied} per {noun} to the GPU, {back} back")
+    target = "the GPU" if any(tier.kind == "gpu" for tier in summary.tiers) else "CPU RAM, where it computes"
+    say(f"Copied     {copied} per {noun} to {target}, {back} back")
+    if totals.mapped:
+        say(
+            f"Mapped     {format_bytes(summary.per_step(totals.mapped))} per {noun} from files, and read during compute"
+        )
     say(f"Waiting    {format_share(totals.waiting_share)} of the time")
 
 

@@ -6,6 +6,7 @@ from scenes.storyboards.offload.cast import Cast
 from scenes.storyboards.offload.shots import Script, Shot
 from scenes.storyboards.offload.verdict import verdict
 from simulator.trace.quantities import printable
+from simulator.trace.summary import run_conditions
 
 
 def offload_storyboard(cast: Cast) -> Storyboard[Shot]:
@@ -18,10 +19,11 @@ def offload_storyboard(cast: Cast) -> Storyboard[Shot]:
 
 def _storyboard(cast: Cast, script: Script) -> Storyboard[Shot]:
     gpu, noun, settings = cast.tiers["gpu"], cast.summary.step_noun, cast.run.settings
-    fits = gpu.capacity is None or gpu.capacity >= cast.summary.model_bytes
+    fits = not cast.streams if gpu.capacity is None else gpu.capacity >= cast.summary.model_bytes
+    problem = f"A model {'that fits' if fits else 'too big for'} its {'RAM' if cast.on_cpu else 'GPU'}"
     chapters = []
     for name, title, write in (
-        ("problem", "A model that fits its GPU" if fits else "A model too big for its GPU", setting.problem),
+        ("problem", problem, setting.problem),
         ("skeleton", "The empty skeleton", setting.skeleton),
         ("checkpoint", "The checkpoint on disk", setting.checkpoint),
         ("plan", "The plan: who lives where", setting.plan),
@@ -36,7 +38,7 @@ def _storyboard(cast: Cast, script: Script) -> Storyboard[Shot]:
     conditions = [printable(str(settings["dtype"]), 10)] if "dtype" in settings else []
     conditions += ["random weights"] * bool(settings.get("random_weights"))
     conditions += [RECORDINGS[cast.run.status]]
-    conditions += ["GPU emulated in RAM"] * gpu.emulated
+    conditions += run_conditions(cast.run)
     return Storyboard(
         cast.model,
         conditions,

@@ -10,8 +10,8 @@ from simulator.trace.quantities import counted, listed, number_ranges, printable
 from simulator.trace.summary import summarise_offload
 from simulator.trace.trace import Run
 
-TIER_TITLES = {"gpu": "GPU", "cpu": "CPU RAM", "disk": "Disk"}
-TIER_PHRASES = {"gpu": "the GPU", "cpu": "CPU RAM", "disk": "disk"}
+_TITLES = {"gpu": "GPU", "cpu": "CPU RAM", "disk": "Disk"}
+_PHRASES = {"gpu": "the GPU", "cpu": "CPU RAM", "disk": "disk"}
 _ROLE_LABELS = {"embedding": "embed", "position": "pos", "norm": "norm", "head": "head"}
 _MOST_NAMED_LAYERS = 8
 _LONGEST_LABEL = 9
@@ -33,6 +33,12 @@ class Cast:
         self.run = run
         self.summary = summarise_offload(run)
         self.tiers = {tier.kind: tier for tier in self.summary.tiers}
+        # The tiers are keyed by their row. The top one, "gpu", is whichever computes.
+        self.on_cpu = "gpu" not in self.tiers and "cpu" in self.tiers
+        if self.on_cpu:
+            self.tiers["gpu"] = self.tiers.pop("cpu")
+        self._rows = {tier.name: row for row, tier in self.tiers.items()}
+        self.fast, self.on_fast = ("CPU RAM", "in CPU RAM") if self.on_cpu else ("the GPU", "on the GPU")
         if (
             "gpu" not in self.tiers
             or len(self.tiers) < len(run.tiers)
@@ -40,15 +46,21 @@ class Cast:
             or not self.summary.model_bytes
         ):
             raise InputError(
-                f"Run {run.id} cannot be drawn: the offload lesson needs layers with weights, one GPU tier, "
-                "and at most one CPU and one disk tier."
+                f"Run {run.id} cannot be drawn: the offload lesson needs layers with weights, "
+                "and at most one GPU, one CPU and one disk tier."
             )
         self.model = printable(str(run.settings.get("model", "The model")).rpartition("/")[2], _LONGEST_MODEL_NAME)
         self.computes = run.select(Compute)
         self.steps = run.select(Step)
         self.placements = [transfer for transfer in run.select(Transfer) if transfer.reason == "place"]
         self.streams = [transfer for transfer in run.select(Transfer) if transfer.reason != "place"]
+        self.policy = run.setting("policy", str) or "static"
+        self.caches = self.policy in ("lru", "farthest") and bool(self.tiers["gpu"].slot_bytes)
+        self.prefetches = any(transfer.reason == "prefetch" for transfer in self.streams)
+        self.maps = self.summary.totals.mapped > self.summary.totals.copied
+        self.copied, self.copies = ("mapped", "mappings") if self.maps else ("copied", "copies")
         self.files = [file for file in run.select(File) if any(file.units.values())]
+        self.reads_text = bool(self.summary.tokens and self.summary.prompt)
         self.layers = _labelled(self._in_running_order())
         numbers = [layer.label for layer in self.layers if layer.number is not None]
         self.longest_number = max(numbers, key=len, default="")
@@ -56,12 +68,18 @@ class Cast:
         for layer in self.layers:
             for unit in layer.units:
                 self.users[unit].append(layer)
-        self.homes = {unit: tier.kind for tier in self.summary.tiers for unit in tier.units}
+        self.homes = {unit: row for row, tier in self.tiers.items() for unit in tier.units}
         self.shared = [unit for unit, users in self.users.items() if len(users) > 1]
         self.start = max(event.t for event in (*run.units.values(), *run.tiers.values()))
 
     def kind(self, tier: str) -> str:
-        return self.run.tiers[tier].kind
+        return self._rows[tier]
+
+    def title(self, row: str) -> str:
+        return _TITLES[self.tiers[row].kind]
+
+    def phrase(self, row: str) -> str:
+        return _PHRASES[self.tiers[row].kind]
 
     def size(self, unit: str) -> int:
         return self.run.units[unit].bytes
@@ -91,9 +109,14 @@ class Cast:
     def _in_running_order(self) -> list[Module]:
         declared = sorted(self.run.modules.values(), key=lambda module: module.order)
         first_run = {compute.module: compute.t for compute in reversed(self.computes)}
-        if len(first_run) < len(declared):
+        if not self.steps:
             return declared
-        return sorted(declared, key=lambda module: first_run[module.name])
+        # A module that never runs, but whose weights others use, is only a name for them.
+        in_use = {unit for compute in self.computes for unit in compute.units}
+        layers = [module for module in declared if module.name in first_run or not in_use.issuperset(module.units)]
+        if len(first_run) < len(layers):
+            return layers
+        return sorted(layers, key=lambda module: first_run[module.name])
 
 
 @dataclass(frozen=True)

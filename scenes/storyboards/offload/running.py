@@ -1,11 +1,12 @@
 """The chapters in which the model runs: one token slowly, then the rest as a time-lapse."""
 
+from bisect import bisect_right
 from dataclasses import dataclass
 
 from scenes.storyboards.beats import MOST_FLASHES_PER_SECOND, sentence
-from scenes.storyboards.offload.cast import TIER_PHRASES, Cast, Layer, subject
+from scenes.storyboards.offload.cast import Cast, Layer, subject
 from scenes.storyboards.offload.shots import Part, Script, round_factor
-from simulator.trace.events import Compute, Evict, Step, Transfer
+from simulator.trace.events import Compute, Evict, Map, Step, Transfer, Wait
 from simulator.trace.quantities import format_bytes, format_time, printable
 from simulator.trace.replay import Replay, Totals
 
@@ -45,34 +46,116 @@ def first_token(cast: Cast, script: Script) -> None:
     visits = _visits(cast, step)
     major = [visit for visit in visits if any(cast.is_major(t.unit) for t in visit.transfers)] or visits
     if not major:
-        caption = "All their weights are on the GPU already, so the layers run back to back."
+        caption = f"All their weights are {cast.on_fast} already, so the layers run back to back."
         script.play(caption, step.end - 1, script.slowdown_for(step.end, 6.0))
     else:
-        first = major[0]
-        _lead_in(cast, script, step, visits, first)
-        _narrate(cast, script, first)
-        second = next((visit for visit in major if _route(cast, visit) != _route(cast, first)), None)
-        if second is not None and second.start > script.now:
-            between = [visit for visit in visits if script.now <= visit.start < second.start]
-            if between:
-                who = subject([visit.layer for visit in between if visit in major] or [between[0].layer])
-                caption = f"{sentence(who.text)} {who.verb('does', 'do')} the same: copy, run, drop."
-                _stretch(script, caption, between, between[-1].end, seconds=3.0)
-            _other_route(cast, script, second)
+        if cast.prefetches:
+            _overlap(cast, script, step, visits, major)
+        else:
+            _one_by_one(cast, script, step, visits, major)
         rest = [visit for visit in visits if visit.start >= script.now]
         script.parts |= Part.COUNTERS
-        caption = "And so on, to the last layer. The copies and the waits add up."
-        if not rest:
-            caption = "Nothing else has to be copied to finish the pass."
+        caption = f"And so on, to the last layer. The {cast.copies} and the waits add up."
+        if not any(script.now < transfer.end < step.end for transfer in cast.streams):
+            caption = f"Nothing else has to be {cast.copied} to finish the pass."
         _stretch(script, caption, rest, step.end - 1, seconds=min(7.0, 2.0 + 0.9 * len(rest)))
 
     script.now = max(script.now, step.end)
     script.parts |= Part.COUNTERS
-    copied = Replay(cast.run).between(step.t, step.end).copied
-    cost = f"{format_time(step.dur)} and {f'{format_bytes(copied)} of copies' if copied else 'no copies'}"
+    copied = Replay(cast.run).between(step.t, step.end).loaded
+    cost = f"{format_time(step.dur)} and {f'{format_bytes(copied)} of' if copied else 'no'} {cast.copies}"
     token = printable(step.token or "", 16).strip()
     result = f"Out comes one token, “{token}”" if token else f"That was one {noun}"
     script.hold(f"{result}. It took {cost}.", dimmed=tiers)
+
+
+def _one_by_one(cast: Cast, script: Script, step: Step, visits: list[Visit], major: list[Visit]) -> None:
+    first = major[0]
+    _lead_in(cast, script, step, visits, first)
+    _narrate(cast, script, first)
+    second = next((visit for visit in major if _route(cast, visit) != _route(cast, first)), None)
+    if second is not None and second.start > script.now:
+        between = [visit for visit in visits if script.now <= visit.start < second.start]
+        if between:
+            who = subject([visit.layer for visit in between if visit in major] or [between[0].layer])
+            acts = "drop, copy, run" if cast.caches else "copy, run, drop"
+            _stretch(
+                script,
+                f"{sentence(who.text)} {who.verb('does', 'do')} the same: {acts}.",
+                between,
+                between[-1].end,
+                seconds=3.0,
+            )
+        _other_route(cast, script, second)
+
+
+def _overlap(cast: Cast, script: Script, step: Step, visits: list[Visit], major: list[Visit]) -> None:
+    """Follows the first large copy that was made ahead while a layer computed."""
+
+    def beside(visit: Visit) -> int:
+        last = visit.transfers[-1]
+        return sum(max(0, min(c.end, last.end) - max(c.t, visit.start)) for c in cast.computes if c.t < step.end)
+
+    ahead = [visit for visit in major if visit.transfers[-1].reason == "prefetch" and beside(visit)]
+    if not ahead:
+        return
+    visit, who = ahead[0], subject([ahead[0].layer])
+    arrival, compute = visit.transfers[-1].end, visit.compute
+    if any(c.t < visit.start and c.end > script.now for c in cast.computes) or visits[0].start < visit.start:
+        earlier = [each for each in visits if each.start < visit.start]
+        _stretch(script, "The layers start to run. A chart records the time.", earlier, visit.start - 1, seconds=2.0)
+    script.now = max(script.now, visit.start - 1)
+    slowdown = _slow_enough(script, visit, arrival - script.now)
+    script.play(f"Prefetch: while earlier layers run, {who} is already being copied in.", arrival, slowdown)
+    units = {transfer.unit for transfer in visit.transfers}
+    waited = sum(
+        wait.dur for wait in cast.run.select(Wait) if wait.unit in units and visit.start <= wait.end <= compute.t
+    )
+    took = arrival - visit.start
+    if waited < 0.05 * took:
+        caption = f"So when its turn comes, {who} runs at once. The copy cost no waiting."
+    elif waited < took:
+        caption = f"The copy took {format_time(took)}, and {who} waited {format_time(waited)} of that. Now it runs."
+    else:
+        caption = f"It was not early enough: {who} still waited {format_time(waited)}. Now it runs."
+    between = [each for each in visits if script.now <= each.start < compute.end]
+    _stretch(script, caption, between, min(compute.end, visit.end - 1), seconds=2.6)
+    if not Replay(cast.run).at(visit.end).usable(visit.transfers[-1].unit, compute.tier):
+        caption = "Then the copy is dropped, and its slot takes the next. Nothing travels back."
+        script.play(caption, visit.end, slowdown, lingering=1.8)
+
+
+def _repetition(cast: Cast) -> str:
+    noun, later = cast.summary.step_noun, cast.steps[1:]
+    # Copies made ahead cross the steps' edges, so they are counted by the layer that they are for.
+    needed = _needed(cast, later)
+    each = format_bytes(sum(needed) / len(needed))
+    if not any(needed):
+        return f"No later {noun} needs a copy."
+    if not cast.caches:
+        amount = f"the same {each}" if len(set(needed)) == 1 else f"on average {each}"
+        how = (
+            "are brought in again"
+            if not cast.tiers["gpu"].slot_bytes
+            else f"take turns in the slot{'s' * cast.prefetches} again"
+        )
+        return f"The layers {how}: {amount} for every {noun}."
+    if cast.policy == "lru" and min(needed) >= 0.9 * cast.summary.model_bytes:
+        return f"Each layer is dropped before its next turn, so every {noun} copies {each}."
+    return f"The cache keeps some layers for their next turn. A {noun} copies {each} on average."
+
+
+def _needed(cast: Cast, steps: list[Step]) -> list[int]:
+    starts, fast = [step.t for step in steps], cast.tiers["gpu"].name
+    needed, waiting = [0] * len(steps), dict[str, int]()
+    for event in cast.run.events:
+        if isinstance(event, Transfer) and event.dst == fast and event.reason != "place":
+            waiting[event.unit] = event.bytes
+        elif isinstance(event, Compute):
+            arrived = sum(waiting.pop(unit, 0) for unit in event.units)
+            if (index := bisect_right(starts, event.t) - 1) >= 0 and event.t < steps[index].end:
+                needed[index] += arrived
+    return needed
 
 
 def remaining_tokens(cast: Cast, script: Script) -> None:
@@ -82,13 +165,7 @@ def remaining_tokens(cast: Cast, script: Script) -> None:
     noun, end = cast.summary.step_noun, max(step.end for step in later)
     script.axis = (first[0].t, max(end, first[0].t + 1))
     replay = Replay(cast.run)
-    copied = {replay.between(step.t, step.end).copied for step in cast.steps}
-    if copied == {0}:
-        caption = f"No later {noun} needs a copy either."
-    elif len(copied) == 1:
-        caption = f"The layers take turns in the slot again: the same {format_bytes(copied.pop())} for every {noun}."
-    else:
-        caption = f"The slot keeps nothing, so the copying goes on, {noun} after {noun}."
+    caption = _repetition(cast)
     seconds = min(9.0, 3.0 + len(later))
     script.play(caption, end, script.slowdown_for(end, seconds), lapse=True)
     cold, warm = (_disk_time(cast, replay.between(step.t, step.end)) for step in (first[0], later[-1]))
@@ -119,7 +196,9 @@ def _visits(cast: Cast, step: Step) -> list[Visit]:
                 next((e.t for e in evictions if (e.unit, e.tier) == (t.unit, event.tier) and e.t >= event.end), 0)
                 for t in own
             )
-            visits.append(Visit(layers[event.module], own, event, max(event.end, *drops)))
+            # In a cache, a copy outstays its turn. So does one that was loaded for a single operation.
+            stays = cast.caches or event.phase == "use"
+            visits.append(Visit(layers[event.module], own, event, event.end + 1 if stays else max(event.end, *drops)))
     return visits
 
 
@@ -133,42 +212,61 @@ def _lead_in(cast: Cast, script: Script, step: Step, visits: list[Visit], first:
     streamed = {visit.layer.name for visit in visits}
     ran = [c for c in cast.computes if step.t <= c.t < first.start and c.module not in streamed]
     # The stall has begun, but no byte has moved yet.
-    stall = first.start - 1
+    wait = next((w for w in cast.run.select(Wait) if w.t <= first.start < w.end), None)
+    victims = [
+        e for e in cast.run.select(Evict) if wait and wait.t <= e.t <= first.start and cast.kind(e.tier) == "gpu"
+    ]
+    stall = min([first.start, *(victim.t for victim in victims)]) - 1
     if ran:
-        caption = "Layers whose weights are on the GPU run right away. A chart records the time."
+        caption = f"Layers whose weights are {cast.on_fast} run right away. A chart records the time."
         _stretch(script, caption, [visit for visit in visits if visit.start < first.start], stall, seconds=3.6)
     script.now = max(script.now, stall)
     who = subject([first.layer])
     script.hold(
-        f"The input reaches {who}, whose weights are not on the GPU. It has to wait.",
+        f"The input reaches {who}, whose weights are not {cast.on_fast}. It has to wait.",
         spotlight=frozenset(transfer.unit for transfer in first.transfers),
     )
+    if victims and cast.caches:
+        who = subject(cast.layers_of(victim.unit for victim in victims))
+        why = "unused for the longest" if cast.policy == "lru" else "needed again last"
+        caption = f"To make room, {who} {who.verb('is', 'are')} dropped: {why}. Nothing travels back."
+        script.play(caption, first.start - 1, script.slowdown_for(first.start - 1, 0.3), lingering=1.8)
 
 
 def _narrate(cast: Cast, script: Script, visit: Visit) -> None:
     route, compute = _route(cast, visit), visit.compute
     slowdown = _slow_enough(script, visit, compute.t - script.now)
-    if len(route) > 1:
-        caption = f"They are copied from {TIER_PHRASES[route[0]]}, through {TIER_PHRASES[route[1]]}, into the slot."
+    into = "the cache" if cast.caches else "the slot" if cast.tiers["gpu"].slot_bytes else cast.fast
+    if isinstance(visit.transfers[-1], Map):
+        caption = "Their file is mapped into memory. Nothing is copied: it is read as the layer computes."
+    elif len(route) > 1:
+        caption = f"They are copied from {cast.phrase(route[0])}, through {cast.phrase(route[1])}, into {into}."
     else:
-        caption = f"They are copied from {TIER_PHRASES[route[0]]} into the slot. The original stays where it is."
+        caption = f"They are copied from {cast.phrase(route[0])} into {into}. The original stays where it is."
     script.play(caption, visit.transfers[-1].end, slowdown)
     slowdown = min(slowdown, script.slowdown_for(compute.end, 2.6))
     who = subject([visit.layer])
-    script.play(f"Now {who} can run.", min(compute.end, visit.end - 1), slowdown)
+    script.play(f"Now {who} can run{', and its copy stays' * cast.caches}.", min(compute.end, visit.end - 1), slowdown)
     if not Replay(cast.run).at(visit.end).usable(visit.transfers[-1].unit, compute.tier):
         back = "" if cast.summary.totals.copied_back else " Nothing travels back: the weights did not change."
-        script.play(f"Then the copy is simply dropped.{back}", visit.end, slowdown, lingering=1.8)
+        script.play(
+            f"Then the {'mapping' if cast.maps else 'copy'} is simply dropped.{back}",
+            visit.end,
+            slowdown,
+            lingering=1.8,
+        )
 
 
 def _other_route(cast: Cast, script: Script, visit: Visit) -> None:
     route, who = _route(cast, visit), sentence(subject([visit.layer]).text)
     if len(route) > 1:
         caption = f"{who} lives on disk. It is read into the slot in CPU RAM, then copied to the GPU."
+    elif route == ["disk"] and not cast.tiers.get("cpu", cast.tiers["gpu"]).slot_bytes:
+        caption = f"{who} lives on disk, and comes straight from the file."
     elif route == ["disk"]:
         caption = f"{who} does not fit the slot in CPU RAM, so it comes straight from the file."
     else:
-        caption = f"{who} lives in {TIER_PHRASES[route[0]]}, so one copy brings it to the GPU."
+        caption = f"{who} lives in {cast.phrase(route[0])}, so one copy brings it to the GPU."
     script.play(caption, visit.end, _slow_enough(script, visit, (visit.end - script.now) * 2 // 3))
 
 

@@ -16,14 +16,15 @@ _PARTS = {"gpu": Part.GPU, "cpu": Part.CPU}
 def problem(cast: Cast, script: Script) -> None:
     size, room = cast.summary.model_bytes, cast.tiers["gpu"].capacity
     script.parts = Part.MODEL_BAR
-    script.hold(f"We want to run {cast.model} on a GPU. It has {format_bytes(size)} of weights.", motion=1.2)
+    where, this = ("the CPU", "Its share of RAM") if cast.on_cpu else ("a GPU", "This GPU")
+    script.hold(f"We want to run {cast.model} on {where}. It has {format_bytes(size)} of weights.", motion=1.2)
     script.parts |= Part.GPU_BAR
     if room is None:
-        script.hold("This GPU was given no limit. What did it have to hold?")
+        script.hold(f"No limit was recorded for {cast.fast}. How much did it have to hold?")
     elif room < size:
-        script.hold(f"This GPU has room for only {format_bytes(room)}. How can the model run at all?")
+        script.hold(f"{this} has room for only {format_bytes(room)}. How can the model run at all?")
     else:
-        script.hold(f"This GPU has room for {format_bytes(room)}, so the whole model fits. What happens then?")
+        script.hold(f"{this} has room for {format_bytes(room)}, so the whole model fits. What happens then?")
     if cast.tiers["gpu"].emulated:
         script.hold("Plain RAM stands in for the GPU here: real copies, but not a GPU’s speed.")
 
@@ -31,7 +32,15 @@ def problem(cast: Cast, script: Script) -> None:
 def skeleton(cast: Cast, script: Script) -> None:
     script.parts = Part.SKELETON
     script.hold("A model runs one layer at a time, and each layer needs only its own weights.", motion=1.6)
-    if cast.placements or not cast.tiers["gpu"].units:
+    if cast.run.engine == "accelerate":
+        script.hold("Accelerate handles each small module by itself, so here each counts as a layer.")
+    elif "disk" not in cast.tiers:
+        script.hold(
+            f"This one starts with none of its weights {cast.on_fast}."
+            if cast.placements
+            else "This one is in memory already."
+        )
+    elif cast.placements or not cast.tiers["gpu"].units:
         script.hold("So it starts as a skeleton: every layer, and no weights.")
     else:
         script.hold("This one was loaded before the recording began.")
@@ -57,7 +66,7 @@ def checkpoint(cast: Cast, script: Script) -> None:
 
 def plan(cast: Cast, script: Script) -> None:
     script.parts = Part.STRIP | (Part.DISK if "disk" in cast.tiers else Part.NOTHING)
-    for kind in ("gpu", "cpu"):
+    for kind in ("gpu", "cpu") if "disk" in cast.tiers else ("cpu", "gpu"):
         if kind in cast.tiers:
             script.parts |= _PARTS[kind]
             _fill_tier(cast, script, kind)
@@ -77,29 +86,56 @@ def _fill_tier(cast: Cast, script: Script, kind: str) -> None:
     if kind == "cpu":
         who = subject(cast.layers_of(tier.units))
         slot = ", and a slot for disk reads" if slots else ""
-        if tier.units:
+        if "disk" not in cast.tiers:
+            script.hold("The originals of the weights lie in CPU RAM. A wider block holds more bytes.")
+        elif tier.units:
             _place(script, f"CPU RAM keeps {who} close at hand{slot}.", placements, slots)
         elif slots:
             _place(script, "CPU RAM has room only for a slot that disk reads pass through.", [], slots)
         return
 
     if len(tier.units) == len(cast.run.units):
-        _place(script, "Everything fits, so every block is copied to the GPU once, and stays.", placements, [])
+        _place(script, f"Everything fits, so every block is put {cast.on_fast} once, and stays.", placements, [])
+        return
+    if cast.caches:
+        _fill_cache(cast, script, placements, slots[-1])
         return
     shared = list(takewhile(lambda placement: placement.unit in cast.shared, placements))
     if shared:
-        _place(script, "The shared block is needed most often, so it gets a home on the GPU first.", shared, [])
+        _place(script, f"The shared block is needed most often, so it gets a home {cast.on_fast} first.", shared, [])
     others = [unit for unit in tier.units if unit not in {placement.unit for placement in shared}]
     if others:
         who = subject(cast.layers_of(others))
-        where = "there too" if shared else "on the GPU"
-        caption = f"{sentence(who.text)} {who.verb('fits', 'fit')} {where}: copied in once, to stay."
+        where = "there too" if shared else cast.on_fast
+        caption = (
+            f"{sentence(who.text)} {who.verb('fits', 'fit')} {where}: {'copied' if placements else 'put'} in "
+            "once, to stay."
+        )
         _place(script, caption, placements[len(shared) :], [])
     if slots:
         rest = "All other layers" if tier.units else "All the layers"
         caption = f"One {format_bytes(tier.slot_bytes)} slot is kept free. {rest} will take turns in it."
+        if cast.prefetches:
+            caption = (
+                f"{format_bytes(tier.slot_bytes)} is kept free as slots: for the layer that runs, and for "
+                "copying ahead."
+            )
         script.now = max(script.now, slots[-1].t)
         script.hold(caption, spotlit_slot=tier.name)
+    elif not others and not shared:
+        script.hold(f"No layer has a home {cast.on_fast}. Each will be brought in for its turn.")
+
+
+def _fill_cache(cast: Cast, script: Script, placements: list[Transfer], slot: Slot) -> None:
+    script.now = max(script.now, slot.t)
+    script.hold(
+        f"The GPU keeps a cache of {format_bytes(slot.bytes)}. No layer has a fixed place in it.",
+        spotlit_slot=slot.tier,
+    )
+    if cached := [placement for placement in placements if placement.t >= slot.t]:
+        _place(script, "It starts with the first layers, as far as they fit.", cached, [])
+    victim = "unused for the longest" if cast.policy == "lru" else "whose next turn is farthest off"
+    script.hold(f"To make room, the “{cast.policy}” policy drops the block {victim}.")
 
 
 def _place(script: Script, caption: str, placements: list[Transfer], slots: list[Slot]) -> None:

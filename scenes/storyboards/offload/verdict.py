@@ -1,7 +1,7 @@
 """The last chapter: what the run cost, and what held it back."""
 
 from scenes.storyboards.beats import ENDINGS
-from scenes.storyboards.offload.cast import TIER_PHRASES, Cast
+from scenes.storyboards.offload.cast import Cast
 from scenes.storyboards.offload.shots import Part, Script
 from simulator.trace.quantities import counted, format_bytes, format_share
 from simulator.trace.replay import Replay, Totals
@@ -18,27 +18,33 @@ def verdict(cast: Cast, script: Script) -> None:
 
     script.now, script.parts = cast.run.last_moment, Part.FIGURES
     size, peak = format_bytes(summary.model_bytes), format_bytes(cast.tiers["gpu"].peak_bytes)
-    if not totals.copied:
-        script.hold("Nothing was streamed: the weights in use never left the GPU.", motion=1.2)
+    if not totals.loaded:
+        script.hold(f"Nothing was streamed: the weights in use never left {cast.fast}.", motion=1.2)
         script.parts |= Part.TIME_SPLIT
         computing = format_share(totals.computing / max(1, totals.stepping))
         script.hold(f"No layer waited for weights, and {computing} of the time went to computing.", motion=1.2)
         return
-    script.hold(f"That is offloading: a {size} model ran with at most {peak} on the GPU.", motion=1.2)
+    script.hold(f"That is offloading: a {size} model ran with at most {peak} {cast.on_fast}.", motion=1.2)
     script.parts |= Part.TIME_SPLIT
     waiting = format_share(totals.waiting_share)
     script.hold(
-        f"The price is time: {waiting} of it went to waiting for those copies.", motion=1.2, dimmed=Part.FIGURES
+        f"The price is time: {waiting} of it went to waiting for those {cast.copies}.", motion=1.2, dimmed=Part.FIGURES
     )
-    if totals.waiting > totals.computing and totals.routes:
-        script.hold(f"What held this run back most was copying{_from_where(cast)}.")
+    to_gpu = sum(time for (_, target), time in totals.routes.items() if cast.kind(target) == "gpu")
+    if cast.prefetches and to_gpu > totals.waiting:
+        hidden = format_share(1 - totals.waiting / to_gpu)
+        script.hold(f"Prefetch hid {hidden} of the copying time behind other work.", dimmed=Part.FIGURES)
+    if max(totals.waiting, to_gpu * cast.prefetches) > totals.computing and totals.routes:
+        script.hold(f"What held this run back most was {'mapping' if cast.maps else 'copying'}{_from_where(cast)}.")
+    elif cast.maps:
+        script.hold("Most of the time went to computing, which includes reading the mapped files.")
     else:
         script.hold("What held this run back most was still computing, not copying.")
 
 
 def _from_where(cast: Cast) -> str:
     def slowest(totals: Totals) -> str | None:
-        return next((TIER_PHRASES[cast.kind(source)] for (source, _), _ in totals.routes.most_common(1)), None)
+        return next((cast.phrase(cast.kind(source)) for (source, _), _ in totals.routes.most_common(1)), None)
 
     overall, first = cast.summary.totals, Replay(cast.run).between(cast.steps[0].t, cast.steps[0].end)
     at_first, later = slowest(first), slowest(overall - first)

@@ -42,7 +42,10 @@ def gpu_bar(cast: Cast) -> Picture:
     size, capacity, scale = cast.summary.model_bytes, cast.tiers["gpu"].capacity, _opening_scale(cast)
     width = (size if capacity is None else capacity) * scale
     picture = row_title(
-        "room", "GPU", "no limit" if capacity is None else format_bytes(capacity), _GPU_TOP + _BAR_HEIGHT / 2
+        "room",
+        cast.title("gpu"),
+        "no limit" if capacity is None else format_bytes(capacity),
+        _GPU_TOP + _BAR_HEIGHT / 2,
     )
     picture["room",] = Box(LEFT, _GPU_TOP, width, _BAR_HEIGHT, theme.PANEL, theme.MUTED, 3, radius=10)
     if capacity is not None and capacity < size:
@@ -67,11 +70,16 @@ def figures(cast: Cast, progress: float, alone: bool) -> Picture:
         (
             "peak",
             cast.tiers["gpu"].peak_bytes,
-            f"at most on the GPU, of {format_bytes(summary.model_bytes)}",
+            f"at most {cast.on_fast}, of {format_bytes(summary.model_bytes)}",
             theme.RESIDENT,
         ),
-        ("per step", summary.per_step(summary.totals.copied), f"copied to the GPU per {noun}", theme.TRANSIT),
-        ("back", summary.per_step(summary.totals.copied_back), "copied back from the GPU", theme.TEXT),
+        (
+            "per step",
+            summary.per_step(summary.totals.loaded),
+            f"{cast.copied} to {cast.fast} per {noun}",
+            theme.TRANSIT,
+        ),
+        ("back", summary.per_step(summary.totals.copied_back), f"copied back from {cast.fast}", theme.TEXT),
     )
     picture: Picture = {}
     for index, (name, size, meaning, color) in enumerate(rows):

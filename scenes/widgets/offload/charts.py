@@ -17,7 +17,7 @@ _SHORT_NAMES = {"gpu": "GPU", "cpu": "CPU", "disk": "Disk"}
 
 
 def route_name(cast: Cast, route: Route) -> str:
-    return " → ".join(_SHORT_NAMES[cast.kind(tier)] for tier in route)
+    return " → ".join(_SHORT_NAMES[cast.run.tiers[tier].kind] for tier in route)
 
 
 def offload_timeline(cast: Cast, start: int, end: int) -> tuple[Timeline, str | None]:
@@ -60,7 +60,7 @@ def _sums(cast: Cast, edges: list[int]) -> Iterator[Bar]:
         totals, t = replay.between(start, end), start
         for route, time in sorted(totals.routes.items(), key=lambda item: cast.kind(item[0][0]) != "disk"):
             yield Bar(route_name(cast, route), t, t + time, theme.TRANSIT)
-            t += time
+            t += time * (sum(totals.routes.values()) <= end - start)
         if totals.waiting:
             yield Bar(COMPUTE_LANE, start, start + totals.waiting, theme.WAITING, hatched=True)
         yield Bar(COMPUTE_LANE, start + totals.waiting, start + totals.waiting + totals.computing, theme.COMPUTING)

@@ -31,22 +31,19 @@ class Floor:
     def __init__(self, cast: Cast) -> None:
         self._cast = cast
         final = Replay(cast.run).at_end()
-        staying = {
-            kind: [unit for unit, holding in final.held[tier.name].items() if not holding.passing]
-            for kind, tier in cast.tiers.items()
-        }
+        staying = {kind: final.residents(tier.name) for kind, tier in cast.tiers.items()}
         files = {file.name: file.units for file in cast.files}
         if not files and "disk" in cast.tiers:
             files = {"": {unit: cast.size(unit) for unit in staying["disk"]}}
         self._file_gap = min(22.0, _FILE_GAPS / max(1, len(files) - 1))
         on_disk = sum(sum(units.values()) for units in files.values())
-        memory = [tier for kind, tier in cast.tiers.items() if kind != "disk"]
+        memory = {kind: tier for kind, tier in cast.tiers.items() if kind != "disk"}
         self.scale = min(
             (RIGHT - LEFT - self._file_gap * (len(files) - 1)) / max(1, on_disk),
-            _MEMORY_ROOM / max(1, *map(self._drawn_bytes, memory)),
+            _MEMORY_ROOM / max(1, *map(self._drawn_bytes, memory.values())),
         )
         self.file_padding = min(PADDING, self._file_gap / 3)
-        self.shelves = {tier.kind: [self._memory_shelf(tier, staying[tier.kind])] for tier in memory}
+        self.shelves = {kind: [self._memory_shelf(kind, staying[kind])] for kind in memory}
         if "disk" in cast.tiers:
             self.shelves["disk"] = self._file_shelves(files)
         # A unit that straddles two files is copied from its larger part.
@@ -62,10 +59,14 @@ class Floor:
         return Box(x, ROW_TOPS[kind], size * self.scale, BLOCK_HEIGHT)
 
     def passing(self, state: State, kind: str) -> list[Seat]:
-        """Units that are only passing through, side by side in the slot."""
-        held = state.held[self._cast.tiers[kind].name]
-        sizes = [(unit, holding.bytes) for unit, holding in held.items() if unit not in self._seats[kind]]
-        return seat(sizes, self.slot(kind, 0).x, ROW_TOPS[kind], BLOCK_HEIGHT, self.scale)
+        """Units that are only passing through: at their recorded addresses, or else side by side in the slot."""
+        x, seats = self.slot(kind, 0).x, []
+        for unit, holding in state.held[self._cast.tiers[kind].name].items():
+            if unit not in self._seats[kind]:
+                x = x if holding.offset is None else LEFT + holding.offset * self.scale
+                seats.append(Seat(unit, Box(x, ROW_TOPS[kind], holding.bytes * self.scale, BLOCK_HEIGHT)))
+                x = seats[-1].box.right
+        return seats
 
     def box(self, state: State, kind: str, unit: str) -> Box:
         found = self._seats[kind].get(unit) or next((s for s in self.passing(state, kind) if s.unit == unit), None)
@@ -75,8 +76,9 @@ class Floor:
         most = round(self._cast.summary.model_bytes * 1.15)
         return max(tier.peak_bytes, min(most, most if tier.capacity is None else tier.capacity))
 
-    def _memory_shelf(self, tier: TierSummary, units: list[str]) -> Shelf:
-        top, drawn = ROW_TOPS[tier.kind], self._drawn_bytes(tier)
+    def _memory_shelf(self, kind: str, units: list[str]) -> Shelf:
+        tier = self._cast.tiers[kind]
+        top, drawn = ROW_TOPS[kind], self._drawn_bytes(tier)
         seats = seat(((unit, self._cast.size(unit)) for unit in units), LEFT, top, BLOCK_HEIGHT, self.scale)
         room = Box(LEFT, top, drawn * self.scale, BLOCK_HEIGHT)
         return Shelf(tier.name, room, grouped(self._cast, seats), tier.capacity is None or tier.capacity > drawn)

@@ -15,9 +15,9 @@ _LINES, _LEADING, _INSET = 2, 36, 20
 _TAIL = 240  # characters: more than the lines can hold
 
 
-def counters(totals: Totals) -> Picture:
+def counters(cast: Cast, totals: Totals) -> Picture:
     return {
-        **figure("copied", format_bytes(totals.copied), "copied to the GPU", PANEL_LEFT, 278),
+        **figure("copied", format_bytes(totals.loaded), f"{cast.copied} to {cast.fast}", PANEL_LEFT, 278),
         **figure(
             "waiting",
             format_share(totals.waiting_share),
@@ -37,6 +37,7 @@ def text_so_far(cast: Cast, state: State) -> Picture:
         done = f"{state.steps_done} of {counted(len(cast.steps), 'pass')} done"
         return picture | {("text", "passes"): Label(done, x, y, Type.LABEL)}
     heading = f"Prompt + {counted(len(state.tokens), 'new token')}" if state.tokens else "Prompt"
+    heading = heading if cast.reads_text else counted(len(state.tokens), "new token")
     picture["text", "heading"] = Label(heading, x, y - 38, color=theme.FAINT)
     prompt = printable(state.prompt[-_TAIL:])
     text = prompt + printable("".join(state.tokens))

@@ -77,7 +77,7 @@ class OffloadStage:
             case Part.TEXT:
                 return panels.text_so_far(cast, state)
             case Part.COUNTERS:
-                return panels.counters(state.totals - self._before_first_step)
+                return panels.counters(cast, state.totals - self._before_first_step)
             case Part.TIMELINE:
                 timeline, note = self._timeline(*shot.axis)
                 picture = timeline.draw(state.t)
@@ -140,7 +140,7 @@ class OffloadStage:
         for eviction in self._evictions:
             if eviction.t > state.t:
                 break
-            if eviction.t > shot.start:
+            if eviction.t > shot.start and self._ghost_replay.at(eviction.t - 1).held[eviction.tier].get(eviction.unit):
                 when = beat.motion_start + beat.motion * (eviction.t - shot.start) / (shot.end - shot.start)
                 age = (elapsed - when) / min(shot.lingering, beat.seconds - when - 0.05)
                 if age < 1:
@@ -152,7 +152,7 @@ class OffloadStage:
     def _meanings(self, shot: Shot) -> Iterator[Meaning]:
         parts, streams = shot.parts, bool(self.cast.streams)
         if parts & (Part.SKELETON | Part.STRIP):
-            yield Meaning("not on the GPU" if Part.GPU in parts else "no weights", theme.FAINT, "empty")
+            yield Meaning(f"not {self.cast.on_fast}" if Part.GPU in parts else "no weights", theme.FAINT, "empty")
         if Part.DISK in parts:
             yield Meaning("on disk", theme.STORED)
         if Part.MODEL_BAR in parts:
@@ -160,7 +160,7 @@ class OffloadStage:
         if Part.GPU in parts:
             yield Meaning("in memory", theme.RESIDENT)
             if streams or (self.cast.placements and Part.TEXT not in parts):
-                yield Meaning("being copied", theme.TRANSIT)
+                yield Meaning(f"being {self.cast.copied}", theme.TRANSIT)
         if Part.TEXT in parts:
             yield Meaning("input", theme.TEXT, "dot")
         if Part.TIMELINE in parts:

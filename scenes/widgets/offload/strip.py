@@ -67,7 +67,7 @@ class Strip:
                 self._cell(index, cell, box, state, racing=True), staggered(progress, index, len(self.cells))
             )
         start, end, y = self.cells[0].box.x, self.cells[-1].box.right, bottom + 50
-        words = ("text goes in", "the next token comes out") if self._cast.summary.tokens else ("input", "output")
+        words = ("text goes in", "the next token comes out") if self._cast.reads_text else ("input", "output")
         left, right = (width_of(text, Type.LABEL) + 24 for text in words)
         way: Picture = {
             ("way", "in"): Label(words[0], start, y, Type.LABEL, theme.MUTED),
@@ -79,7 +79,7 @@ class Strip:
     def _glosses(self, y: float) -> Picture:
         """Says what the named layers at either end of a text model are for."""
         runs = [list(run) for _, run in groupby(self.cells, key=lambda cell: cell.layers[0].number is None)]
-        if not self._cast.summary.tokens or len(runs) != 3 or runs[0][0].layers[0].number is not None:
+        if not self._cast.reads_text or len(runs) != 3 or runs[0][0].layers[0].number is not None:
             return {}
         stacked = counted(sum(len(cell.layers) for cell in runs[1]), "numbered layer")
         picture: Picture = {}
@@ -97,7 +97,7 @@ class Strip:
         if state.computes:
             compute = state.computes[-1]
             x, width = self._stretches[compute.module]
-            x += width * (state.t - compute.t) / compute.dur
+            x += width * (state.t - compute.t) / max(1, compute.dur)
         elif state.steps and upcoming < len(computes) and computes[upcoming].t < state.steps[0].end:
             x = self._stretches[computes[upcoming].module][0]
         else:
@@ -109,12 +109,13 @@ class Strip:
 
     def _cell(self, index: int, cell: Cell, box: Box, state: State, racing: bool) -> Picture:
         gpu = self._cast.tiers["gpu"].name
-        held = state.held[gpu]
         running = [] if racing else [layer for layer in cell.layers for c in state.computes if c.module == layer.name]
         stalled = [] if racing else [layer for layer in cell.layers if self._is_stalled(layer, state)]
         shown = running or stalled or cell.layers
         filled = all(
-            state.usable(unit, gpu) and not (racing and held[unit].passing) for layer in shown for unit in layer.units
+            state.usable(unit, gpu) and not (racing and self._cast.homes.get(unit) != "gpu")
+            for layer in shown
+            for unit in layer.units
         )
         if running:
             box, color = replace(box, fill=theme.COMPUTING, stroke=theme.TEXT, stroke_width=2.5), theme.INK

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from itertools import groupby
 
-from scenes.storyboards.offload.cast import TIER_TITLES, Cast
-from scenes.storyboards.offload.shots import Shot
+from scenes.storyboards.offload.cast import Cast
+from scenes.storyboards.offload.shots import Part, Shot
 from scenes.widgets import theme
 from scenes.widgets.key import row_title
 from scenes.widgets.offload.blocks import Seat, block, ring, span
@@ -20,8 +20,14 @@ def tier_row(cast: Cast, floor: Floor, kind: str, state: State, shot: Shot, raci
     """While a time-lapse is `racing`, what changes with each layer is left out, because it would flash."""
     tier = cast.tiers[kind]
     passing = floor.passing(state, kind)
+    racing = racing and bool(shot.parts & Part.TEXT)  # Placements stay, so they do not flash.
     used = state.used[tier.name] - (sum(cast.size(seat.unit) for seat in passing) if racing else 0)
-    picture = row_title(kind, TIER_TITLES[kind], _usage(cast, floor, kind, used), ROW_TOPS[kind] + BLOCK_HEIGHT / 2)
+    usage = (
+        f"≤ {format_bytes(tier.capacity)}"
+        if racing and cast.caches and kind == "gpu" and tier.capacity
+        else _usage(cast, kind, used)
+    )
+    picture = row_title(kind, cast.title(kind), usage, ROW_TOPS[kind] + BLOCK_HEIGHT / 2)
     if tier.capacity == 0 and not tier.peak_bytes:
         picture["unused", kind] = Label("not used", LEFT, ROW_TOPS[kind] + BLOCK_HEIGHT / 2, Type.LABEL, theme.FAINT)
         return picture
@@ -40,7 +46,7 @@ def tier_row(cast: Cast, floor: Floor, kind: str, state: State, shot: Shot, raci
     return picture
 
 
-def _usage(cast: Cast, floor: Floor, kind: str, used: int) -> str:
+def _usage(cast: Cast, kind: str, used: int) -> str:
     capacity = cast.tiers[kind].capacity
     if kind == "disk":
         return format_bytes(sum(sum(file.units.values()) for file in cast.files) or used)
@@ -98,14 +104,15 @@ def _slot(cast: Cast, floor: Floor, kind: str, state: State, shot: Shot, passing
     inset = min(2.0, box.width / 4)
     outline = Box(box.x + inset, box.y + 2, box.width - 2 * inset, box.height - 4, stroke=color, dashed=box.width > 24)
     picture: Picture = {("slot", kind): replace(outline, stroke_width=3 if spotlit else 2)}
-    roomy = width_of("slot", Type.SMALL) + 16 <= box.width
+    word = "slot" if kind != "gpu" else "cache" if cast.caches else "slots" if cast.prefetches else "slot"
+    roomy = width_of(word, Type.SMALL) + 16 <= box.width
     if roomy and not passing and not racing:
-        picture["slot", kind, "label"] = Label("slot", *box.centre, color=color, align=0.5, bold=spotlit, z=0)
+        picture["slot", kind, "label"] = Label(word, *box.centre, color=color, align=0.5, bold=spotlit, z=0)
     elif not roomy:
         # A narrow slot is named from the side, and so is a visitor that is too narrow for its own label.
         x, y = floor.shelves[kind][0].room.right + PADDING, box.centre[1]
         picture["slot", kind, "arrow"] = Line(((x + 22, y), (box.right + 5, y)), color, arrow=True, z=2)
-        picture["slot", kind, "label"] = Label("slot", x + 30, y, color=color, bold=spotlit)
+        picture["slot", kind, "label"] = Label(word, x + 30, y, color=color, bold=spotlit)
         if passing and (number := cast.number(passing[0].unit)) is not None:
-            picture["slot", kind, "visitor"] = Label(f": {number}", x + 31 + width_of("slot", Type.SMALL), y, bold=True)
+            picture["slot", kind, "visitor"] = Label(f": {number}", x + 31 + width_of(word, Type.SMALL), y, bold=True)
     return picture

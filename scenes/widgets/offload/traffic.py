@@ -8,7 +8,7 @@ from scenes.widgets.offload.blocks import Seat, block, ring
 from scenes.widgets.offload.floor import BLOCK_HEIGHT, PADDING, ROW_TOPS, Floor
 from scenes.widgets.shapes import Box, Label, Line, Picture, Point, along, corridor, ease, faded
 from scenes.widgets.typesetting import first_fitting
-from simulator.trace.events import Evict, Transfer
+from simulator.trace.events import Evict, Map, Transfer
 from simulator.trace.quantities import number_ranges
 from simulator.trace.replay import State
 
@@ -20,6 +20,13 @@ def copy_in_flight(cast: Cast, floor: Floor, state: State, transfer: Transfer) -
     """A second block leaves the source, which stays. It arrives when the trace says the copy is usable."""
     unit, progress = transfer.unit, ease((state.t - transfer.t) / transfer.dur)
     source, target = (floor.box(state, cast.kind(tier), unit) for tier in (transfer.src, transfer.dst))
+    if isinstance(transfer, Map):  # No bytes travel, so no block does.
+        route = Line(_route(source, target, BLOCK_HEIGHT / 2), theme.TRANSIT, 2.5, dash_offset=0, arrow=True, z=2)
+        return {
+            ("source", unit, transfer.src): replace(ring(source, theme.TRANSIT), z=2),
+            ("route", unit, transfer.dst): route,
+            ("flying", transfer.dst, (unit,)): ring(target, theme.TRANSIT),
+        }
     x, y = along(_route(source, target, 0), progress)
     width = source.width + (target.width - source.width) * progress
     flying = Seat(unit, Box(x - width / 2, y - BLOCK_HEIGHT / 2, width, BLOCK_HEIGHT))
@@ -55,7 +62,11 @@ def flow(cast: Cast, floor: Floor, state: State, transfers: list[Transfer], elap
             at_home = src == "disk" or cast.homes.get(unit) == src
             sources, targets = streams.setdefault((src, dst, at_home), ([], []))
             sources.append(floor.box(state, src, unit))
-            targets.append(floor.box(state, dst, unit))
+            placing = transfers[0].reason == "place"
+            slot = floor.slot(dst, cast.tiers[dst].slot_bytes)
+            targets.append(
+                slot if slot.width and ((cast.caches and dst == "gpu") or not placing) else floor.box(state, dst, unit)
+            )
     picture: Picture = {}
     for dst in dict.fromkeys(dst for _, dst, _ in streams if transfers[0].reason != "place"):
         picture |= _busy_slot(cast, floor, dst, [t.unit for t in transfers if cast.kind(t.dst) == dst])
@@ -73,7 +84,7 @@ def flow(cast: Cast, floor: Floor, state: State, transfers: list[Transfer], elap
 
 def _busy_slot(cast: Cast, floor: Floor, kind: str, units: list[str]) -> Picture:
     """The slot, steadily lit, named for the layers that take turns in it."""
-    box = floor.slot(kind, max(map(cast.size, units)))
+    box = floor.slot(kind, max(cast.tiers[kind].slot_bytes, *map(cast.size, units)))
     picture: Picture = {("flow", kind): replace(box, fill=theme.TRANSIT, stroke=theme.PANEL, stroke_width=3, z=2)}
     numbers = [cast.number(unit) for unit in cast.major(units)]
     ranges = ", ".join(number_ranges(number for number in numbers if number is not None))
