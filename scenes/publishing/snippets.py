@@ -33,7 +33,7 @@ def html(programme: Programme, locate: Locate) -> str:
         f'style="margin-right:1.2em;display:inline-block">{clock(cue.start)} {escape(cue.text)}</a>\n'
         for cue in programme.chapters
     )
-    return f"""\
+    markup = f"""\
 <figure class="tracereel" style="margin:1em 0;width:100%">
   <video controls playsinline preload="metadata" style="width:100%" aria-label="{escape(_described(programme))}"
          src="{address(".mp4")}" poster="{address(".png")}">
@@ -46,6 +46,7 @@ def html(programme: Programme, locate: Locate) -> str:
     <a href="{address(".txt")}"{' download="transcript.txt"' * inline}>Transcript</a></figcaption>
 </figure>
 """
+    return markup.encode("ascii", "xmlcharrefreplace").decode()  # It then reads the same whatever the page's encoding.
 
 
 def markdown(programme: Programme, locate: Locate) -> str:
@@ -54,14 +55,14 @@ def markdown(programme: Programme, locate: Locate) -> str:
     described = re.sub(r"[^\w\s.,:?·’-]|_", lambda match: f"&#{ord(match[0])};", _described(programme))
     return (
         f"[![{described}]({locate('.gif')})]({locate('.mp4')})\n\n"
-        f"[Watch the whole lesson ({clock(programme.seconds)})]({locate('.mp4')}) · [Transcript]({locate('.txt')})\n"
+        f"[Watch the video ({clock(programme.seconds)})]({locate('.mp4')}) · [Transcript]({locate('.txt')})\n"
     )
 
 
 def restructuredtext(programme: Programme, locate: Locate) -> str:
     return (
         f".. image:: {locate('.gif')}\n   :target: {locate('.mp4')}\n   :alt: {_described(programme)}\n\n"
-        f"`Watch the whole lesson ({clock(programme.seconds)}) <{locate('.mp4')}>`__ · "
+        f"`Watch the video ({clock(programme.seconds)}) <{locate('.mp4')}>`__ · "
         f"`Transcript <{locate('.txt')}>`__\n"
     )
 

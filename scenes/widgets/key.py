@@ -17,6 +17,7 @@ class Meaning:
     name: str
     color: Color
     style: Literal["solid", "hatched", "dot", "empty"] = "solid"
+    also: Sequence[Color] = ()  # further hues with the same meaning
 
 
 def key(meanings: Sequence[Meaning]) -> Picture:
@@ -33,6 +34,9 @@ def key(meanings: Sequence[Meaning]) -> Picture:
             picture["key", name] = Box(
                 x, top, _SWATCH, _SWATCH, meaning.color, radius=11 if meaning.style == "dot" else 4
             )
+        for index, color in enumerate(meaning.also):
+            x += _SWATCH + 4
+            picture["key", name, index] = Box(x, top, _SWATCH, _SWATCH, color, radius=4)
         picture["key", name, "label"] = Label(name, x + _SWATCH + 10, KEY_Y, color=theme.MUTED)
         x += _SWATCH + 10 + width_of(name, Type.SMALL) + 34
     return picture

@@ -22,7 +22,7 @@ def code_panel(lines: Sequence[str], left: float, top: float, bottom: float, foc
         found = re.search(re.escape(focus) + (".*" if focus.startswith("for") else "[^,)]*"), line) if focus else None
         if found:
             x, width = left + _INSET + found.start() * column, len(found[0]) * column
-            picture["code", "focus", index] = Box(x - 6, y - 15, width + 12, 32, theme.DIMMED, theme.TEXT, 1.5)
+            picture["code", "focus", index] = Box(x - 2, y - 15, width + 4, 32, theme.STORED, radius=4)
         picture["code", index] = Label(
             line, left + _INSET, y, color=theme.TEXT if found or focus == "" else theme.MUTED, mono=True
         )

@@ -13,20 +13,39 @@ from simulator.ranks.place import Place
 Receipt = tuple[int, range, int]
 
 
-def gather(values: Any, receipts: Sequence[Receipt], place: Place) -> Any:
-    """Lists and tensors hold one entry per sample; tuples and dicts hold several of those."""
+def gather(values: Any, choices: Sequence[Sequence[Receipt]], place: Place, is_collated: bool) -> Any:
+    """`values` belongs to the first of the `choices` that has as many samples. `is_collated` if it is a whole batch."""
     place.require_connection("Gathering")
-    columns, shape = tree_flatten(values, is_leaf=lambda value: isinstance(value, list))
-    lengths = {len(column) if _has_rows(column) else None for column in columns}
-    if receipts and lengths == {len(receipts[-1][1])}:
-        receipts = receipts[-1:]
-    keys = [(step, at) if at < real else None for step, places, real in receipts for at in places]
+    counts = [sum(len(places) for _, places, _ in receipts) for receipts in choices]
     problem = None
-    if lengths != {len(keys)}:
+
+    def is_column(value: Any) -> bool:
+        """A list has an entry for each sample, unless it holds several columns, as the default collate's does."""
+        nonlocal problem
+        if isinstance(value, tuple):
+            return bool(value) and all(isinstance(item, str | bytes) for item in value)
+        if not isinstance(value, list):
+            return False
+        lengths = {len(item) if _has_rows(item) and not isinstance(item, list) else None for item in value}
+        could_be_columns = len(lengths) == 1 and lengths <= set(counts)
+        if could_be_columns and len(value) in counts and not is_collated:
+            problem = (
+                f"`gather` cannot tell whether a list of {len(value)} tensors holds one for each sample, or several "
+                "results for all of them. Stack them in the first case, and use a tuple in the second."
+            )
+        return not could_be_columns and not (
+            is_collated and all(isinstance(i, list | dict) or _has_rows(i) for i in value)
+        )
+
+    columns, shape = tree_flatten(values, is_leaf=is_column)
+    lengths = {len(column) if _has_rows(column) else None for column in columns}
+    receipts = next((each for each, count in zip(choices, counts, strict=True) if lengths == {count}), None)
+    keys = [(step, at) if at < real else None for step, places, real in receipts or () for at in places]
+    if receipts is None:
         got = "something with no length" if None in lengths else " and ".join(map(str, lengths))
         problem = (
             f"`gather` needs one value for each sample of the last batch, or of all batches since the last gather. "
-            f"Rank {place.rank} has had {len(keys)} samples since then, and gave {got}."
+            f"Rank {place.rank} has had {counts[-1]} samples since then, and gave {got}."
         )
     sent = [column.detach().cpu().clone() if isinstance(column, torch.Tensor) else column for column in columns]
     # A rank with a problem still takes part, so that all ranks raise and none hangs.
@@ -47,7 +66,7 @@ def gather(values: Any, receipts: Sequence[Receipt], place: Place) -> Any:
 
 
 def _has_rows(column: Any) -> bool:
-    return isinstance(column, list) or (isinstance(column, torch.Tensor) and column.ndim > 0)
+    return isinstance(column, list | tuple) or (isinstance(column, torch.Tensor) and column.ndim > 0)
 
 
 def _joined(parts: Sequence[Any], order: list[int], device: torch.device | None) -> Any:

@@ -1,5 +1,6 @@
 """Reads a dataset that has indices: the order is dealt first, so each rank fetches only its own samples."""
 
+import dataclasses
 import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
@@ -7,6 +8,7 @@ from functools import partial
 from itertools import islice, tee
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler, SequentialSampler
 
@@ -42,7 +44,7 @@ class IndexedReader:
                 f"Dealing by stride would break up the batches that {type(batcher).__name__} makes. "
                 "Deal whole batches instead."
             )
-        self.size = len(loader.dataset) if isinstance(loader.dataset, Sized) else None
+        self._dataset = loader.dataset
         kind = type(self._sampler)
         self._seed_decides = kind in (SequentialSampler, RandomSampler)
         is_plain = self._seed_decides and operator.length_hint(sampler) == self.size and not _replaces(sampler)
@@ -62,11 +64,16 @@ class IndexedReader:
             **kept_options(loader),
         )
 
+    @property
+    def size(self) -> int | None:
+        return len(self._dataset) if isinstance(self._dataset, Sized) else None
+
     def steps(self, position: Position) -> list[int] | None:
         if self._seed_decides:
             return self._rule.steps(len(self._sampler))
         # A sampler's own `len` may be wrong, or change with each epoch, so its order is counted.
-        self.draw(position)
+        # One that has not begun is drawn again when it does, since the user may yet change the sampler.
+        self.draw(position := dataclasses.replace(position))
         if position.order is None:
             return None
         if not self._draws_batches:
@@ -78,7 +85,7 @@ class IndexedReader:
 
     def draw(self, position: Position) -> None:
         if position.order is None and not self._seed_decides and _length_is_known(self._sampler):
-            position.order = list(self._order(position))
+            position.order = [_plain(entry) for entry in self._order(position)]
 
     def parcels(self, position: Position, ranks: Sequence[int]) -> Iterator[Parcel]:
         rounds: Iterator[Round] = islice(self._rounds(position), position.step, None)
@@ -140,6 +147,11 @@ class IndexedReader:
             if not chunk:
                 return
             yield from chunk
+
+
+def _plain(entry: Any) -> Any:
+    """NumPy's integers would keep a saved state from loading with torch's `weights_only`."""
+    return [*map(_plain, entry)] if type(entry) is list else int(entry) if isinstance(entry, np.integer) else entry
 
 
 def _next_from(batches: Iterator[Any], indices: list[Any]) -> Any:

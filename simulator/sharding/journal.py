@@ -26,7 +26,8 @@ class Journal:
         recorder = active_recorder()
         if recorder is None:
             return False
-        if recorder is not self._recorder:
+        # A dataset that has grown makes a new run.
+        if recorder is not self._recorder or (self._epoch_start is None and self._settings()["samples"] != self._size):
             settings = self._settings()
             self._size = settings["samples"]
             likeness = json.dumps(settings)

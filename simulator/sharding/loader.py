@@ -3,11 +3,12 @@
 import dataclasses
 import warnings
 from collections.abc import Iterator, Mapping
+from numbers import Integral
 from time import perf_counter_ns
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate
 
 from simulator.errors import InputError
 from simulator.ranks.place import Place, process_group
@@ -38,7 +39,8 @@ def shard(
     `deal` is "batches" (whole batches in turn), "split" (each batch sliced), "stride" (as `DistributedSampler`) or
     "none". `even_batches` pads the last step with samples from the epoch's start. With `dispatch`, rank 0 alone reads.
     `seed` fixes the shuffling; it defaults to that of the loader's generator, or else to 0. `rank` and `world_size`
-    default to the process group's.
+    default to the process group's. A stream is dealt by position: unless its order is the same on every rank, or
+    comes from the global random generators, use `dispatch`.
     """
     require_shardable(loader)
     place, batcher = Place.chosen(rank, world_size), batch_sampler_of(loader)
@@ -59,6 +61,7 @@ class ShardedLoader:
 
     def __init__(self, loader: DataLoader[Any], rule: Rule, place: Place, seed: int) -> None:
         self.dataset = loader.dataset
+        self.batch_size = rule.batch_size and rule.batch_size // (rule.ranks if rule.deal == "split" else 1)
         self._rule, self._place = rule, place
         self._stream, self._workers = is_stream(loader), loader.num_workers
         self._reader: Reader = StreamReader(loader, rule) if self._stream else IndexedReader(loader, rule)
@@ -68,6 +71,8 @@ class ShardedLoader:
         self._iterating = False
         self._parcel: Parcel | None = None
         self._receipts: list[Receipt] = []
+        self._gathered: list[Receipt] = []
+        self._collates = loader.collate_fn is default_collate
         self.journal = Journal(place.rank, self._settings, plain_indices=self._reader.sampler_name is None)
         if (steps := self._reader.steps(self._coming)) is not None:
             if problem := empty_epoch(rule, steps):
@@ -91,7 +96,7 @@ class ShardedLoader:
             start = self._place.from_rank_0(start)
         self._started, self._running = start, dataclasses.replace(start)
         self._coming = Position(start.seed, start.epoch + 1)
-        self._iterating, self._parcel, self._receipts = True, None, []
+        self._iterating, self._parcel, self._receipts, self._gathered = True, None, [], []
         self.journal.new_epoch()
         return self._batches(start, self._running)
 
@@ -119,16 +124,19 @@ class ShardedLoader:
         `values` is a tensor or a list, or a tuple or dict of them, with one row for each sample of the latest batch,
         or of all this epoch's batches since the last gather.
         """
-        gathered = gather(values, self._receipts or self._latest_receipt(), self._place)
-        self._receipts = []
+        # The same batches may be gathered more than once: their predictions, say, and then their labels.
+        receipts = self._receipts or self._gathered
+        is_collated = self._collates and self._parcel is not None and values is self._parcel.batches[self._place.rank]
+        gathered = gather(values, [receipts[-1:], receipts], self._place, is_collated)
+        self._receipts, self._gathered = [], receipts
         return gathered
 
     def set_epoch(self, epoch: int) -> None:
         """Makes the next pass that epoch. Not needed for reshuffling."""
-        if type(epoch) is not int or epoch < 0:
+        if not isinstance(epoch, Integral) or epoch < 0:
             raise InputError(f"An epoch is a whole number from 0, not {epoch!r}.")
         if epoch != self._coming.epoch:
-            self._coming = Position(self._coming.seed, epoch)
+            self._coming = Position(self._coming.seed, int(epoch))
         self._running = None
 
     def state_dict(self) -> dict[str, Any]:
@@ -206,12 +214,6 @@ class ShardedLoader:
             stride=cut.step,
         )
         journal.sync()
-
-    def _latest_receipt(self) -> list[Receipt]:
-        """A batch may be gathered more than once: its predictions, say, and then its labels."""
-        if self._parcel is None:
-            return []
-        return [(self._parcel.step, self._parcel.round.cuts[self._place.rank], self._parcel.round.real)]
 
     def _dealing(self) -> dict[str, Any]:
         rule = self._rule

@@ -25,9 +25,11 @@ class Position:
 
 
 class Reader(Protocol):
-    size: int | None
     sampler_name: str | None  # None unless the sampler is the user's own
     shuffles: bool
+
+    @property
+    def size(self) -> int | None: ...
 
     def steps(self, position: Position) -> list[int] | None:
         """Each rank's number of batches in the whole epoch, where that can be known."""

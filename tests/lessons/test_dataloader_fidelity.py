@@ -17,6 +17,7 @@ from simulator.trace.events import Batch
 from simulator.trace.replay import Replay
 from tests.lessons.screen import moments
 from tests.recordings import LOADERS
+from tests.sharding.parts import loader_of, run_listing
 
 pytestmark = pytest.mark.usefixtures("manim_config")
 
@@ -98,15 +99,6 @@ def test_the_check_fails_when_a_scene_hides_padding_or_swaps_ranks(recording, mo
     assert any("rank 0 shows" in fault for fault in faults(run))
 
 
-def run_listing(code, device, progress):
-    from torch.utils.data import DataLoader, IterableDataset
-
-    batches = []
-    names = {"DataLoader": DataLoader, "IterableDataset": IterableDataset, "tracereel": tracereel}
-    exec(code, names | {"train": lambda batch: batches.append(batch.tolist())})
-    return batches
-
-
 @pytest.mark.parametrize("name", [name for name in LOADERS if name not in ("crowd", "one_rank_of_eight")])
 def test_the_code_on_screen_reproduces_the_run(recording, name):
     run = tracereel.read(recording(name)).run()
@@ -114,6 +106,14 @@ def test_the_code_on_screen_reproduces_the_run(recording, name):
     code = "\n".join(seen.text for seen in screen.named("code") if seen.text)
     recorded = [[batch.samples for batch in run.select(Batch) if batch.rank == rank] for rank in range(run.rank_count)]
     assert launch(partial(run_listing, code), run.rank_count) == recorded
+
+
+def test_a_peek_gives_way_to_the_first_whole_epoch(tmp_path):
+    loader = tracereel.shard(loader_of(8, 1, shuffle=True))
+    with tracereel.record(tmp_path / "run.jsonl"):
+        next(iter(loader)), list(loader)
+    cast = Cast(tracereel.read(tmp_path / "run.jsonl").run())
+    assert (cast.first.epoch.number, cast.first.whole, cast.shuffled, listing(cast)) == (1, True, True, [])
 
 
 def test_no_code_is_shown_that_could_not_reproduce_the_run(recording):

@@ -85,3 +85,10 @@ def seed_everything(seed):
 
 def flat(batches):
     return [sample for batch in batches for sample in batch]
+
+
+def run_listing(code, device, progress):
+    batches = []
+    names = {"DataLoader": DataLoader, "IterableDataset": IterableDataset, "tracereel": tracereel}
+    exec(code, names | {"train": lambda batch: batches.append(batch.tolist())})
+    return batches

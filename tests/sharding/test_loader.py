@@ -3,6 +3,7 @@ import os
 import random
 from itertools import count, islice
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, WeightedRandomSampler
@@ -205,3 +206,27 @@ def test_part_of_an_epoch_claims_nothing_dropped(tmp_path):
     ledgers = [epoch.ledger(run) for epoch in Replay(run).at_end().epochs.all]
     assert [(ledger.delivered, ledger.dropped) for ledger in ledgers] == [(7, None), (2, None), (9, 0)]
     assert audit(run) == []
+
+
+def test_a_sampler_may_be_changed_until_its_epoch_starts_and_its_state_loads_safely(tmp_path):
+    sampler = torch.utils.data.SubsetRandomSampler(np.arange(4))
+    loader = tracereel.shard(loader_of(20, 2, sampler=sampler))
+    assert len(loader) == 2
+    sampler.indices = np.arange(10, 16)
+    batches = iter(loader)
+    first = next(batches)
+    torch.save(loader.state_dict(), tmp_path / "state.pt")
+    assert sorted(first + flat(batches)) == list(range(10, 16))
+    assert torch.load(tmp_path / "state.pt")["step"] == 1
+
+
+def test_a_dataset_that_grows_starts_a_new_run(tmp_path):
+    data = [0, 1, 2]
+    loader = tracereel.shard(DataLoader(data, 2))
+    with tracereel.record(tmp_path / "run.jsonl"):
+        for _ in range(2):
+            data += flat(batch.tolist() for batch in loader)
+    assert [(run.settings["samples"], audit(run)) for run in tracereel.read(tmp_path / "run.jsonl").runs] == [
+        (3, []),
+        (6, []),
+    ]

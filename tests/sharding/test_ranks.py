@@ -87,6 +87,13 @@ def gather_every_way(device, progress):
         gathered[f"{name}, uneven"] = size, uneven.gather(flat(uneven))
     with pytest.raises(tracereel.TracereelError, match="Rank 1 has had 3 samples"):
         loader.gather(next(iter(loader))[: 2 if dist.get_rank() == 1 else 3])
+    pairs = tracereel.shard(DataLoader([(i, str(i), -i) for i in range(10)], 3))
+    columns = [pairs.gather(batch) for batch in pairs]
+    gathered["collated"] = 10, [int(name) for _, names, _ in columns for name in names]
+    seen = flat(batch[0].tolist() for batch in pairs)
+    gathered["twice"] = 10, pairs.gather(seen) and pairs.gather(seen)
+    with pytest.raises(tracereel.TracereelError, match="cannot tell"):
+        pairs.gather([*next(iter(pairs))[0].expand(3, 3)])
     return gathered
 
 

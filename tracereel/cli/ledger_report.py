@@ -64,6 +64,8 @@ def print_ledgers(run: Run) -> None:
         print_ledger(ledger, *(named[0] if named.count(named[0]) == len(named) else ()))
         if len(ledger.ranks) < run.rank_count <= 10**6:
             say(f"Nothing was recorded for {ranks_named([r for r in range(run.rank_count) if r not in ledger.ranks])}.")
+    if settings.get("stream") and not settings.get("dispatch") and run.rank_count > 1:
+        say("Samples are counted by position, which is right only if the stream has one order on all ranks.", "dim")
     if len(alike) > _MOST_EPOCHS:
         say("Later epochs differ again; --json lists them all.")
 

@@ -10,10 +10,13 @@ from simulator.trace.quantities import counted
 
 def dataloader_storyboard(cast: Cast, window: Window) -> Storyboard[Shot]:
     run, script = cast.run, Script()
-    dealt = "No sharding: the same for all" if cast.pattern == "same" else "Dealing the samples"
+    dealt = "The same for all" if cast.pattern == "same" else "Dealing the samples"
+    question = "Who gets which samples?"
+    if cast.pattern == "same" or cast.dispatch:
+        question = "What if only one rank reads?" if cast.dispatch else "The mistake: no sharding"
     chapters = []
     for name, title, write in (
-        ("question", "Who gets which samples?", dealing.question),
+        ("question", question, dealing.question),
         (
             "batch-size",
             "Batch and global batch" if cast.pattern not in ("alone", "same") else "Order and batch",

@@ -113,20 +113,22 @@ class Cast:
         self.epochs = [e for e in Replay(run).at_end().epochs.all if any(b.samples for b in e.batches.values())]
         if not self.epochs:
             raise InputError(f"Run {run.id} cannot be drawn: no rank got a batch. Iterate the loader while recording.")
-        self.first = first = Deal(run, self.epochs[0])
-        second = Deal(run, self.epochs[1]) if self.epochs[1:] else None
-        self.deals = [first, second] if second and second.whole and first.whole else [first]
+        # A peek at the loader, or a resumed epoch, gives way to a whole one.
+        self.start = next((index for index, epoch in enumerate(self.epochs) if epoch.is_whole(run)), 0)
+        self.first = first = Deal(run, self.epochs[self.start])
         self.stream = bool(run.settings.get("stream"))
+        # A stream's samples are known only by position, which says nothing of how its epochs differ.
+        following = [] if self.stream else self.epochs[self.start + 1 : self.start + 2]
+        self.deals = [first, *(Deal(run, epoch) for epoch in following if epoch.is_whole(run))]
         self.dispatch = bool(first.epoch.broadcasts)
         self.all_ranks_recorded = len(first.ranks) >= run.rank_count
         self.size = run.setting("samples", int) or first.ledger.size
         drops = [sample for deal in self.deals for drop in deal.epoch.drops.values() for sample in drop.samples]
         self.extent = max(self.size or 0, *(1 + max([*deal.epoch.deliveries, *drops]) for deal in self.deals))
         self.opening = first.cards(first.steps[0])
-        self.shuffled = any(
-            (real := [card.sample for card in cards if not card.padded]) != sorted(real)
-            for cards in map(first.cards, first.steps[:8])
-        )
+        real = [card.sample for step in first.steps[:50] for card in first.cards(step) if not card.repeat]
+        self.in_order = real == sorted(real)
+        self.shuffled = not self.in_order and bool(run.settings.get("shuffle")) and not run.settings.get("sampler")
         self.one_order = all(batch.first is not None for batch in first.epoch.batches.values())
 
     @cached_property

@@ -43,7 +43,7 @@ def batch_sizes(cast: Cast, window: Window, script: Script) -> None:
     if cast.pattern != "split" and own != size:
         size = None
     if not cast.all_ranks_recorded or cast.pattern in ("alone", "same"):
-        caption = f"In each step, a rank trains on one batch. The first holds {counted(own, 'sample')}."
+        caption = f"In each step, a rank trains on one batch: here, {counted(own, 'sample')}."
         script.say(caption, bracket="batch", code=code, **aside)
     elif cast.pattern == "split" and size == everyone:
         caption = f"In each step, the ranks together train on one global batch: here {counted(size, 'sample')}."
@@ -64,14 +64,15 @@ def batch_sizes(cast: Cast, window: Window, script: Script) -> None:
 def _ordering(cast: Cast) -> str:
     if cast.stream:
         return "A stream has no index: its samples come one after another, and are numbered as they come."
-    order = "shuffles them" if cast.shuffled else "lines them up in order"
+    order = "shuffles the samples" if cast.shuffled else "lines the samples up" if cast.in_order else "picks an order"
     if cast.run.rank_count == 1 or not cast.all_ranks_recorded:
         return f"A sampler {order}."
     if cast.dispatch:
-        return f"A sampler {order}. In this run, only rank 0’s sampler counts."
+        return f"A sampler {order}. In this run, only rank 0’s is used."
     if not cast.one_order and cast.pattern != "same":
         return "Each rank’s sampler picks its own samples. Here they stand side by side."
-    return f"A sampler {order}. Each rank has its own sampler, and all come to the same order."
+    agreed = "they share a seed, so all get the same order" if cast.shuffled else "all come to the same order"
+    return f"A sampler {order}. Each rank has its own, and {agreed}."
 
 
 def dealing(cast: Cast, window: Window, script: Script) -> None:
@@ -101,7 +102,7 @@ def _rule(cast: Cast) -> str | None:
         return None
     return {
         "alone": None,
-        "same": "Nothing tells the ranks to share the work, so each starts at the same place.",
+        "same": "Nothing gives each rank a part, or shard, of its own. A plain DataLoader does just this.",
         "stride": "The samples are dealt like cards: one to each rank in turn.",
         "split": "Each global batch is cut into equal slices, one for each rank.",
         "batches": "Whole batches are dealt in turn: the first to rank 0, the second to rank 1"
@@ -142,9 +143,13 @@ def _first_step(cast: Cast, script: Script) -> None:
 def _going_on(cast: Cast, steps: int, ending: bool) -> str:
     ledger = cast.first.ledger
     which = f"the {'last' if ending and cast.first.whole else 'next'} {counted(steps, 'step').removeprefix('1 ')}"
-    again = ": read, broadcast, slice" if cast.dispatch and len(cast.first.ranks) > 1 else ""
+    again = "; the three moves are drawn as one" if cast.dispatch and len(cast.first.ranks) > 1 else ""
+    if ledger.padding and any(
+        batch.padded for (_, step), batch in cast.first.epoch.batches.items() if step != cast.first.steps[-1]
+    ):
+        again += ", with some padding"
     caption = f"{sentence(which)} {'goes' if steps == 1 else 'go'} the same way{again}."
-    if ending and cast.first.whole and not ledger.repeated and not ledger.dropped:
+    if ending and cast.first.whole and not (ledger.repeated or ledger.dropped or again):
         return f"{caption} Nothing is left over."
     return caption
 
@@ -166,10 +171,12 @@ def ends_short(cast: Cast) -> bool:
 def last_batch(cast: Cast, window: Window, script: Script) -> None:
     first, aside = cast.first, Part.DATASET | Part.RANKS
     if first.dropped_step is not None and not ends_short(cast):
-        left = len(first.epoch.drops[first.dropped_step].samples)
+        left = sum(len(drop.samples) for drop in first.epoch.drops.values())
         script.set(step=first.dropped_step)
         script.say(
-            f"{counted(left, 'sample')} {'is' if left == 1 else 'are'} left: too few for another step.", dimmed=aside
+            f"{counted(left, 'sample')} {'is' if left == 1 else 'are'} left: too few for "
+            f"{'another step' if len(first.epoch.drops) == 1 else 'the steps they fell in'}.",
+            dimmed=aside,
         )
         script.set(tail="settled")
         script.say(
@@ -192,10 +199,11 @@ def last_batch(cast: Cast, window: Window, script: Script) -> None:
         script.set(tail="settled")
         source = "from the epoch’s start" if padding[0].sample in first.order[: len(cards)] else "used before"
         verb = "is" if len(padding) == 1 else "are"
-        caption = f"To keep the ranks even, {counted(len(padding), 'sample')} {source} {verb} dealt again, as padding."
+        caption = (
+            f"The ranks must keep in step, so {counted(len(padding), 'sample')} {source} {verb} dealt again: padding."
+        )
         script.say(caption, 2.4, action=Action.PAD, dimmed=aside)
-        caption = "Now all batches are the same size. When scoring a model, leave the padding out."
-        script.deal(caption if cast.all_ranks_recorded else "When scoring a model, leave the padding out.", until, 3.2)
+        script.deal("Padding is a repeat. In a test score it would count twice, so leave it out there.", until, 3.2)
         return
     script.set(tail="settled")
     idle = [rank for rank in first.ranks if not first.hand(rank, step)]

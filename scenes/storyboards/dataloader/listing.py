@@ -10,7 +10,7 @@ def listing(cast: Cast) -> list[str]:
     run, settings = cast.run, cast.run.settings
     batch_size, deal, seed = run.setting("batch_size", int), run.setting("deal", str), run.setting("seed", int)
     plain = run.engine == "tracereel" and not settings.get("sampler") and not settings.get("stream_workers")
-    from_the_start = cast.first.epoch.number == 0 and not cast.first.epoch.resumed
+    from_the_start = cast.start == cast.first.epoch.number == 0 and not cast.first.epoch.resumed
     if not (plain and from_the_start and cast.size and batch_size and deal in ("batches", "split", "stride", "none")):
         return []
     if cast.stream:

@@ -17,19 +17,21 @@ def next_epoch(cast: Cast, window: Window, script: Script) -> None:
         caption = "In the next epoch, the sampler shuffles anew. All ranks still agree on the order."
         if len(second.ranks) == 1 or not cast.one_order or cast.dispatch:
             caption = "In the next epoch, the samples come in a new order."
-    elif cast.shuffled:
+    elif "DistributedSampler" in str(cast.run.settings.get("sampler")) and not cast.in_order:
         caption = "The next epoch has the very same order: nothing was reshuffled. Was set_epoch forgotten?"
     else:
-        caption = f"Without shuffling, epoch {number} has the same order again."
+        caption = f"Epoch {number} has the same order again: nothing reshuffles it."
     script.say(caption, 2.4, action=Action.ORDER, code="shuffle=True" if changed else "for epoch", dimmed=Part.RANKS)
     script.set(addressed=True, tail="settled")
     rank = second.ranks[0]
     before, after = ({s for step in deal.steps for s in deal.hand(rank, step)} for deal in cast.deals)
     if not changed:
         caption = "So each rank gets the same batches as before."
-    elif new := len(after - before):
-        share = f"{new:,} of rank {rank}’s {counted(len(after), 'sample')} {'is' if new == 1 else 'are'} new to it"
-        caption = f"The rule is the same, but the batches are not: {share}."
+    elif after - before and first.hand(rank, first.steps[0]):
+        shown = [*map(str, first.hand(rank, first.steps[0])[:4]), *["…"] * (len(first.hand(rank, first.steps[0])) > 4)]
+        caption = (
+            f"The rule is the same, but the batches are not. Last time, rank {rank} began with {', '.join(shown)}."
+        )
     else:
         caption = f"Rank {rank} gets the same samples as before, in another order."
     script.deal(caption, len(second.steps), 4.4)
@@ -41,12 +43,13 @@ def gradients(cast: Cast, window: Window, script: Script) -> None:
     deal = cast.deals[script.scene.deal]
     parts = [deal.epoch.all_reduces.get((rank, deal.steps[0])) for rank in deal.ranks]
     own = [part.before for part in parts if part and part.before is not None and part.after is not None]
-    if len(own) < max(2, cast.run.rank_count):
+    if len(own) < max(2, cast.run.rank_count) or not all(deal.hand(rank, deal.steps[0]) for rank in deal.ranks):
         return
     script.set(parts=Part.DATASET | Part.ORDER | Part.RANKS | Part.GRADIENTS, addressed=False, step=deal.steps[0])
     aside = {"dimmed": Part.DATASET | Part.ORDER, "one_step": True}
     script.say(
-        "From its batch, each rank works out a gradient: how each weight should change. Here is one weight’s.", **aside
+        f"Back to step {deal.steps[0]}. From its batch, each rank works out a gradient: how a weight should change.",
+        **aside,
     )
     if len(set(own)) == 1:
         script.say(
@@ -58,7 +61,10 @@ def gradients(cast: Cast, window: Window, script: Script) -> None:
         script.say(f"So {len(own):,} ranks have learnt no more than one would.", 1.8, action=Action.SHARE, **aside)
         return
     script.say(
-        "The ranks then average their gradients, in an exchange called all-reduce.", 1.8, action=Action.AVERAGE, **aside
+        "In every step, the ranks average their gradients, in an exchange called all-reduce.",
+        1.8,
+        action=Action.AVERAGE,
+        **aside,
     )
     script.say(
         "Every rank applies that same average, so all copies of the model stay alike.",
@@ -81,13 +87,17 @@ def ledger(cast: Cast, window: Window, script: Script) -> None:
         )
         return
     script.say(
-        f"In epoch {deal.epoch.number}, {counted(counts.size or 0, 'sample')} made {counts.delivered:,} deliveries.",
+        f"The {'stream' if cast.stream else 'dataset'} has {counted(counts.size or 0, 'sample')}. In this epoch, the "
+        f"ranks’ batches held {counts.delivered:,}.",
         1.2,
         action=Action.APPEAR,
     )
     readers = [rank for rank, line in counts.ranks.items() if line.reads]
     if cast.dispatch and len(readers) == 1 < len(counts.ranks):
-        script.say(f"{sentence(ranks_named(readers))} did all the reading. The others never touched the data.")
+        script.say(
+            f"{sentence(ranks_named(readers))} did all the reading. That suits data that only one process can read, "
+            "but costs a broadcast."
+        )
     elif counts.reads > counts.delivered and len(readers) > 1:
         script.say(f"That took {counts.reads:,} reads, since every rank read the whole stream.")
     script.say(_verdict(cast, deal))
@@ -100,12 +110,13 @@ def _verdict(cast: Cast, deal: Deal) -> str:
         return (
             f"No sample was seen twice, but {lost}."
             if counts.dropped
-            else "Every sample reached exactly one rank, exactly once."
+            else "Every sample was trained on by one rank, exactly once."
         )
     times = set(deal.epoch.deliveries.values())
     if len(times) == 1 and not counts.padding:
-        cure = " Shard the loader, and each rank gets a part." if cast.pattern == "same" else ""
-        return f"Each sample was trained on {times.pop():,} times{f', and {lost}' if counts.dropped else ''}.{cure}"
+        cure = " The cure is to shard: deal each rank its own batches." if cast.pattern == "same" else ""
+        each = f"{sentence(lost)}, and each other one" if counts.dropped else "Each sample"
+        return f"{each} was trained on {times.pop():,} times.{cure}"
     again = deal.epoch.repeated_samples()
     which = (
         f"sample{'s' * (len(again) > 1)} {listed(list(map(str, again)))}"

@@ -169,7 +169,8 @@ def remaining_tokens(cast: Cast, script: Script) -> None:
     seconds = min(9.0, 3.0 + len(later))
     script.play(caption, end, script.slowdown_for(end, seconds), lapse=True)
     cold, warm = (_disk_time(cast, replay.between(step.t, step.end)) for step in (first[0], later[-1]))
-    if cold > 2 * warm > 0 and first[0].dur > 1.3 * later[-1].dur:
+    same_bytes = len(set(_needed(cast, [first[0], later[-1]]))) == 1
+    if same_bytes and cold > 2 * warm > 0 and first[0].dur > 1.3 * later[-1].dur:
         script.hold(
             f"The first {noun} was slow: reading the file took {cold / warm:.0f}× as long as reading it again.",
             dimmed=Part.GPU | Part.CPU | Part.COUNTERS | Part.TEXT | Part.STRIP,

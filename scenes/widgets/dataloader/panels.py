@@ -2,10 +2,11 @@
 
 from scenes.storyboards.dataloader.shots import Action, Shot
 from scenes.widgets import theme
-from scenes.widgets.dataloader.floor import HEADINGS_Y, HEIGHT, ORDER_TOP, PANEL_LEFT, Floor
+from scenes.widgets.dataloader.floor import HEADINGS_Y, HEIGHT, PANEL_LEFT, Floor
 from scenes.widgets.key import figure
 from scenes.widgets.shapes import Box, Label, Line, Picture, bend, ease, faded, part_of, staggered
-from scenes.widgets.theme import LEFT, RIGHT, Type
+from scenes.widgets.theme import LEFT, MARGIN, RIGHT, Type
+from scenes.widgets.typesetting import width_of
 
 COUNTERS_Y = 796
 
@@ -63,25 +64,29 @@ def gradients(floor: Floor, shot: Shot, progress: float) -> Picture:
 
 def ledger(floor: Floor, arrival: float) -> Picture:
     deal, counts = floor.deal, floor.deal.ledger
-    totals = {
-        "samples": counts.size,
-        "delivered": counts.delivered,
-        "repeats": counts.repeated,
-        "dropped": counts.dropped,
-    }
-    totals["reads"] = counts.reads or None
-    known = {name: value for name, value in totals.items() if value is not None}
-    picture: Picture = {}
-    for index, (name, value) in enumerate(known.items()):
-        color = theme.MUTED if not value else theme.TEXT
-        drawn = figure(f"total {name}", _short(value), name, LEFT + index * 310, ORDER_TOP + 10, color)
-        picture |= faded(drawn, staggered(arrival, index, len(known)))
-    columns = ["delivered", "repeats", *["reads"] * bool(counts.reads)]
-    for index, name in enumerate(columns):
-        x = floor.rows_right + 200 + index * 220
-        picture["ledger", name] = Label(name, x, HEADINGS_Y, Type.SMALL + 2, theme.MUTED, align=1)
+    totals = {"delivered": counts.delivered, "repeats": counts.repeated, "reads": counts.reads}
+    if counts.reads == 0 or all(line.reads == line.samples for line in counts.ranks.values()):
+        del totals["reads"]
+    y = HEADINGS_Y - 52
+    picture: Picture = {("ledger",): Label("All ranks", MARGIN, y, Type.HEADING, bold=True)}
+    if counts.dropped is not None:
+        color = theme.TEXT if counts.dropped else theme.MUTED
+        picture["figure", "total dropped"] = number = Label(
+            _short(counts.dropped), LEFT, y, Type.FIGURE, color, bold=True
+        )
+        x = LEFT + width_of(number.text, Type.FIGURE, bold=True) + 14
+        picture["figure", "total dropped", "meaning"] = Label("dropped", x, y + 9, Type.SMALL + 2, theme.MUTED)
+    for index, (name, total) in enumerate(totals.items()):
+        x = max(floor.rows_right, LEFT + 300) + 250 + index * 226
+        column: Picture = {
+            ("figure", f"total {name}"): Label(
+                _short(total), x, y, Type.FIGURE, theme.TEXT if total else theme.MUTED, 1, bold=True
+            ),
+            ("ledger", name): Label(name, x, HEADINGS_Y, Type.SMALL + 2, theme.MUTED, align=1),
+        }
         for rank, top in floor.tops.items():
             value = (counts.ranks[rank].samples, deal.repeats_on(rank), counts.ranks[rank].reads)[index]
             color = floor.hue(rank) if value else theme.FAINT
-            picture["ledger", name, rank] = Label(f"{value:,}", x, top + HEIGHT / 2, Type.HEADING, color, 1, bold=True)
+            column["ledger", name, rank] = Label(f"{value:,}", x, top + HEIGHT / 2, Type.HEADING, color, 1, bold=True)
+        picture |= faded(column, staggered(arrival, index, len(totals)))
     return picture

@@ -8,7 +8,7 @@ from scenes.storyboards.dataloader.shots import Action, Part, Shot
 from scenes.widgets import theme
 from scenes.widgets.dataloader.cards import Style, between, card, ellipsis, turn
 from scenes.widgets.dataloader.floor import FRAME, HEADINGS_Y, HEIGHT, Floor
-from scenes.widgets.shapes import Box, Label, Picture, dimmed, ease, faded
+from scenes.widgets.shapes import Box, Label, Line, Picture, dimmed, ease, faded
 from scenes.widgets.theme import LEFT, MARGIN, Type
 from simulator.trace.quantities import counted
 
@@ -123,6 +123,11 @@ def _whole_batch(floor: Floor, action: Action, progress: float) -> Picture:
             if rank in receivers and action is not Action.SLICE
             else 1
         )
+        if action is Action.BROADCAST and sender is not None and rank != sender:
+            x, start, end = floor.rows_right + FRAME + 2, floor.tops[sender] + HEIGHT / 2, floor.tops[rank] + HEIGHT / 2
+            picture["broadcast", rank] = Line(
+                ((x, start), (x + 22, start), (x + 22, end), (x + 2, end)), floor.hue(sender), 2.5, arrow=True
+            )
         staying = 1 - ease(progress * 2.2) if action is Action.SLICE else 1
         for each, box in row.boxes.items():
             if not share or each.sample not in held:

@@ -58,7 +58,7 @@ class DataloaderStage:
     def _meanings(self, floor: Floor, shot: Shot) -> Iterator[Meaning]:
         yield Meaning("sample", theme.STORED)
         if shot.addressed or shot.dealt:
-            yield Meaning("dealt, in its rank’s colour", theme.RANKS[0])
+            yield Meaning("dealt, in its rank’s colour", theme.RANKS[0], also=theme.RANKS[1 : len(floor.tops)])
         if floor.deal.tallies[shot.dealt][1] or (shot.tail == "settled" and floor.deal.ledger.padding):
             yield Meaning("repeat", theme.MUTED, "hatched")
         if shot.tail == "settled" and floor.deal.ledger.dropped:

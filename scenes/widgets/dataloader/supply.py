@@ -37,7 +37,7 @@ def dataset_row(floor: Floor, shot: Shot, arrival: float) -> Picture:
         box, times = floor.in_dataset(sample), floor.deal.epoch.deliveries[sample]
         cell = card(("dataset", sample), sample, box, style="dropped" if tallied and not times else "solid")
         if tallied:
-            color = theme.FAINT if times == 1 else theme.TEXT
+            color = theme.MUTED if times == 1 else theme.TEXT
             cell["times", sample] = Label(
                 f"×{times}", box.centre[0], box.bottom + 22, color=color, align=0.5, bold=times != 1
             )
