@@ -5,15 +5,15 @@ set -euo pipefail
 cd "$(dirname "$0")"
 source scripts/setup.sh
 
-lessons=(offload dataloader)
+lessons=(offload dataloader compare)
 
-lesson_offload() {
-    local model=openai-community/gpt2 budgets="--gpu 256MB --cpu 128MB"
-    if ! python scripts/fetch_model.py "$model"; then
-        echo "Using the built-in toy model in place of $model." >&2
-        model=toy budgets=""
+# Sets `model` to GPT-2 with those budgets, or else to the toy, which chooses its own.
+choose_model() {
+    model=(openai-community/gpt2 "$@")
+    if ! python scripts/fetch_model.py "${model[0]}"; then
+        echo "Using the built-in toy model in place of ${model[0]}." >&2
+        model=(toy)
     fi
-    film offload offload "$model" $budgets
 }
 
 # Records `tracereel COMMAND...` and renders it into out/FOLDER/.
@@ -22,6 +22,29 @@ film() {
     shift
     tracereel "$@" -o "$folder/run.jsonl"
     tracereel render "$folder/run.jsonl" -o "$folder" ${options[@]+"${options[@]}"}
+}
+
+# Records `tracereel COMMAND...` twice, with each of two sets of options, and renders both into out/FOLDER/.
+film_both() {
+    local folder=out/$1 first=$2 second=$3
+    shift 3
+    tracereel "$@" $first -o "$folder/first.jsonl"
+    tracereel "$@" $second -o "$folder/second.jsonl"
+    tracereel render "$folder/first.jsonl" "$folder/second.jsonl" -o "$folder" ${options[@]+"${options[@]}"}
+}
+
+lesson_offload() {
+    choose_model --gpu 256MB --cpu 128MB
+    film offload offload "${model[@]}"
+}
+
+lesson_compare() {
+    choose_model --gpu 256MB
+    film_both compare/prefetch "--prefetch 0" "--prefetch 1" offload "${model[@]}" --cpu 0 --link 3GB/s
+    setup accelerate
+    film_both compare/accelerate "--engine accelerate" "" offload "${model[@]}" --cpu 0
+    choose_model --gpu 360MB
+    film_both compare/policies "--policy lru" "--policy farthest" offload "${model[@]}" --cpu 0
 }
 
 lesson_dataloader() {

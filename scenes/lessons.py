@@ -6,6 +6,7 @@ from typing import Any
 
 from simulator.errors import InputError, RunError
 from simulator.trace.audit import audit, violations
+from simulator.trace.comparison import require_same_kind
 from simulator.trace.quantities import counted
 from simulator.trace.trace import Run, Trace
 
@@ -14,7 +15,10 @@ LESSONS = ("offload", "dataloader")
 
 
 def lesson_for(runs: Sequence[Run]) -> str:
-    return runs[0].kind
+    if len(runs) == 1:
+        return runs[0].kind
+    require_same_kind(runs[0], runs[1])
+    return "compare"
 
 
 def scene_of(*runs: Run) -> Any:

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 from transformers import AutoModel, BertConfig
 
 import tracereel
+from simulator.observers.short_way import dispatched_model
 from simulator.offloading.tokens import find_tokenizer
 from simulator.offloading.trial import Trial
 from simulator.ranks.launcher import launch
@@ -117,6 +118,12 @@ def awkward_module(path):
             net(torch.ones(4, WIDTH))
 
 
+def accelerate(path):
+    skeleton, arrangement = arranged("toy")
+    with tracereel.record(path), dispatched_model(skeleton, arrangement) as model:
+        generate(model, 4)
+
+
 def killed(path):
     stop_mid_run(path, signal.SIGKILL)
 
@@ -171,6 +178,7 @@ OFFLOADS = {
         failed,
         killed,
         awkward_module,
+        accelerate,
         _toy_with("lru", policy="lru"),
         _toy_with("farthest", policy="farthest"),
         _toy_with("on_demand", link="1GB/s", prefetch=0),

@@ -82,3 +82,11 @@ class Storyboard(Generic[Shot]):
 
 def sentence(text: str) -> str:
     return text[:1].upper() + text[1:]
+
+
+def round_factor(factor: float, up: bool = False) -> float:
+    """Two digits, so that the label on screen is the exact factor. Below 1, it is the inverse that is round."""
+    if factor < 1:
+        return 1 / round_factor(1 / factor, not up)
+    step = 10.0 ** (math.floor(math.log10(factor)) - 1)
+    return (math.ceil if up else math.floor)(factor / step) * step

@@ -101,6 +101,11 @@ def faded(picture: Picture, opacity: float) -> Picture:
     return {key: replace(shape, opacity=shape.opacity * opacity) for key, shape in picture.items() if opacity > 0}
 
 
+def within(owner: Hashable, picture: Picture) -> Picture:
+    """For two of the same widget in one frame."""
+    return {(owner, *key): shape for key, shape in picture.items()}
+
+
 def moved(picture: Picture, right: float, down: float) -> Picture:
     return {
         key: replace(shape, points=tuple((x + right, y + down) for x, y in shape.points))

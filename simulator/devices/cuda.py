@@ -67,12 +67,14 @@ class CudaGpu:
         return memory[:nbytes]
 
     def enter(self) -> None:
+        """Also at each mark and wait, since a forward pass may itself move to another stream."""
         stream = self._cuda.current_stream(self._index)
         if stream != self._compute:
             stream.wait_stream(self._compute)
             self._compute = stream
 
     def mark(self) -> Mark:
+        self.enter()
         mark = self._record(self._compute, self._compute_follows)
         self._compute_follows = (mark,)
         return mark
@@ -90,6 +92,7 @@ class CudaGpu:
         return start, self._record(self._link, (start,))
 
     def wait_for(self, mark: Mark) -> None:
+        self.enter()
         self._compute.wait_event(mark.event)
         self._compute_follows = (*self._compute_follows, mark) if self.timing else ()
 
@@ -112,7 +115,8 @@ class CudaGpu:
         return int(mark.time)
 
     def _copy(self, destination: torch.Tensor, source: torch.Tensor) -> None:
-        destination.copy_(source, non_blocking=True)
+        # Converting on the GPU would take a temporary there, outside the budget.
+        destination.copy_(source.to(destination.dtype), non_blocking=True)
 
     def _record(self, stream: Any, after: tuple[_Mark, ...]) -> _Mark:
         timing = self.timing

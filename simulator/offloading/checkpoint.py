@@ -5,7 +5,7 @@ import pickle
 import warnings
 import zipfile
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -62,6 +62,7 @@ class Stored:
 class Checkpoint:
     file_sizes: dict[str, int]
     tensors: dict[str, Stored]
+    extra_state: dict[str, Any] = field(default_factory=dict)  # what modules saved through `get_extra_state`
 
 
 def open_checkpoint(path: Path) -> Checkpoint:
@@ -83,13 +84,24 @@ def open_checkpoint(path: Path) -> Checkpoint:
             f"The checkpoint in {folder} lacks {listed(missing)}, named in {path.name}. Download it again."
         )
     tensors: dict[str, Stored] = {}
+    extra: dict[str, Any] = {}
     for name in names:
         read = _safetensors if name.endswith(".safetensors") else _pickled
         try:
-            tensors |= {key: Stored.whole(name, view) for key, view in read(folder / name).items()}
+            content = read(folder / name)
+            extra |= {key: content.pop(key) for key in list(content) if key.endswith("_extra_state")}
+            tensors |= {key: Stored.whole(name, view) for key, view in content.items()}
         except (SafetensorError, OSError, RuntimeError, EOFError, LookupError, ValueError) as error:
             raise InputError(f"Cannot read {folder / name}: {error}. If it is damaged, download it again.") from None
-    return Checkpoint({name: (folder / name).stat().st_size for name in names}, tensors)
+    return Checkpoint({name: (folder / name).stat().st_size for name in names}, tensors, extra)
+
+
+def restore_extra_state(model: torch.nn.Module, checkpoint: Checkpoint) -> None:
+    for prefix, module in model.named_modules():
+        if type(module).set_extra_state is not torch.nn.Module.set_extra_state:
+            if (key := f"{prefix}._extra_state".lstrip(".")) not in checkpoint.extra_state:
+                raise InputError(f"The checkpoint lacks {key}. Save the model's whole state_dict() with torch.save.")
+            module.set_extra_state(checkpoint.extra_state[key])
 
 
 def _shards(index: Path) -> list[str]:
@@ -125,4 +137,5 @@ def _pickled(path: Path) -> dict[str, torch.Tensor]:
         (key for key, tensor in tensors.items() if tensor.is_quantized or tensor.layout != torch.strided), None
     ):
         raise InputError(f"{odd} in {path} is quantised or sparse, and cannot be offloaded. Use plain tensors.")
-    return {key: tensor.detach() for key, tensor in tensors.items()}
+    extra = {key: value for key, value in content.items() if str(key).endswith("_extra_state")}
+    return {key: tensor.detach() for key, tensor in tensors.items()} | extra

@@ -10,7 +10,6 @@ from typing import Any, NoReturn
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
 from simulator.devices.base import Device, Mark
 from simulator.errors import InputError
@@ -70,9 +69,11 @@ class Engine:
             if self._depth:
                 yield
                 return
+            caching = torch.is_autocast_cache_enabled()
             with self.journal.page():
                 try:
                     self._depth = 1
+                    torch.set_autocast_cache_enabled(False)  # It would keep a cast copy of every weight.
                     self.device.enter()
                     if self._interrupted:
                         self._recover()
@@ -82,6 +83,7 @@ class Engine:
                     self._interrupted = False
                 finally:
                     self._depth = 0
+                    torch.set_autocast_cache_enabled(caching)
                     if self._interrupted:
                         self._recover()
                     self._in_step, self.passes_to_come = False, 0
@@ -97,7 +99,7 @@ class Engine:
             if self._in_forward:
                 return forward(*args, **kwargs)
             self.begin_step()
-            args, kwargs = self.on_device((args, kwargs))
+            args, kwargs = self.on_device(args, kwargs)
             try:
                 self._in_forward = True
                 output = forward(*args, **kwargs)
@@ -109,9 +111,17 @@ class Engine:
             self._steps += 1
             return output
 
-    def on_device(self, inputs: Any) -> Any:
+    def on_device(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Moves tensor arguments to the GPU, unless the caller has put one there, and so knows where each belongs."""
         device = self.device.torch_device
-        return inputs if device.type == "cpu" else tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), inputs)
+        tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)]
+        if device.type == "cpu" or any(tensor.device == device for tensor in tensors):
+            return args, kwargs
+
+        def moved(value: Any) -> Any:
+            return value.to(device) if isinstance(value, torch.Tensor) else value
+
+        return tuple(map(moved, args)), {name: moved(value) for name, value in kwargs.items()}
 
     def run_layer(self, layer: Layer, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with self.session(), _without_saving():
@@ -156,16 +166,22 @@ class Engine:
     def _lend(self, blocks: Sequence[Block], operate: Callable[[Storages], Any]) -> Any:
         """For a weight that is used outside its own layer's forward."""
         with self.session():
-            group = tuple(dict.fromkeys(self._unit_of[block].name for block in blocks))
+            names = dict.fromkeys(self._unit_of[block].name for block in blocks)
+            kept = {
+                b: s for name in names if name in self.tiers.kept for b, s in self.tiers.kept[name].storages.items()
+            }
+            group = tuple(name for name in names if name not in self.tiers.kept)
+            if not group:
+                return operate(kept)
             if self._acquire(group):
-                return self._use(group, operate)
+                return self._use(group, lambda storages: operate({**storages, **kept}))
             name = blocks[0].weights[0].name
             warnings.warn(
                 f"{name} is needed beside weights that fill the GPU budget, so it is copied to working memory for "
                 f"that one operation. {RAISE_THE_BUDGET}",
                 stacklevel=1,
             )
-            return operate({block: self._spare_copy(block) for block in blocks})
+            return operate(kept | {block: self._spare_copy(block) for block in blocks if block not in kept})
 
     def _use(self, group: Group, operate: Callable[[Storages], Any]) -> Any:
         start, failed = self._mark(), True

@@ -14,6 +14,7 @@ from simulator.errors import RunError
 from simulator.offloading.units import Unit
 from simulator.offloading.weights import Block, Weight
 
+_LARGEST_STATISTIC = 2**18
 RAISE_THE_BUDGET = "Raise the GPU budget until it stays there; gpu='100%' keeps every weight on the GPU."
 
 
@@ -94,12 +95,12 @@ class Lodging:
         return any(table[key] is tensor for weight, tensor in pairs for table, key in weight.bindings)
 
     def remember_buffers(self) -> None:
-        """Batch norm's kernel updates its statistics without touching their version counters."""
+        """Kernels such as batch norm's update buffers without touching their version counters."""
         self._buffers = [
             (weight, _raw(self.storages[block]).clone())
             for block in self.unit.blocks
             for weight in block.weights
-            if not weight.is_parameter and weight.layout.dtype.is_floating_point and weight.owners[0].training
+            if not weight.is_parameter and _may_change(weight.owners[0], block)
         ]
 
     def changed_weight(self) -> str | None:
@@ -128,7 +129,7 @@ class Lodging:
         for (block, storage), now, own in zip(self.storages.items(), views, self._own_views, strict=True):
             if now > own or held.intersection(block.weights):
                 self.spoilt = True
-                self._hand_over(block, storage, viewed=now > own)
+                self._hand_over(block, storage, viewed=now > own and not quietly)
                 if not quietly:
                     name = block.weights[0].name
                     warnings.warn(
@@ -151,6 +152,13 @@ class Lodging:
 
     def _references(self) -> list[int]:
         return [sys.getrefcount(tensor) - (_GRAPHS_HOLD_OBJECTS and tensor._use_count() > 1) for tensor in self.tensors]
+
+
+def _may_change(owner: nn.Module, buffer: Block) -> bool:
+    """Comparing costs a wait for the GPU, so in eval mode it is spared for stock batch norm and for large masks."""
+    return owner.training or (
+        buffer.nbytes <= _LARGEST_STATISTIC and type(owner).__module__ != nn.BatchNorm2d.__module__
+    )
 
 
 def _raw(storage: torch.UntypedStorage) -> torch.Tensor:

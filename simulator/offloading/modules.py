@@ -12,7 +12,7 @@ from torch import nn
 
 from simulator.errors import InputError
 from simulator.offloading.arrangement import Arrangement, Budget, Options
-from simulator.offloading.checkpoint import Part, open_checkpoint
+from simulator.offloading.checkpoint import Part, open_checkpoint, restore_extra_state
 from simulator.offloading.planner import all_in_cpu
 from simulator.offloading.weights import Block, find_blocks
 
@@ -47,6 +47,7 @@ def offload(
         if checkpoint is not None:
             opened = open_checkpoint(Path(os.path.expanduser(checkpoint)))  # noqa: PTH111 (raises on an unknown user)
             files, stored = opened.file_sizes, opened.tensors
+            restore_extra_state(model, opened)
             if pretrained:
                 from simulator.offloading.transformers_adapter import compute_buffers, match_checkpoint
 

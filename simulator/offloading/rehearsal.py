@@ -65,6 +65,7 @@ def _count(engine: Engine, skeleton: Skeleton, passes: int, follow: bool) -> lis
         if follow and model.can_generate() and model.config.is_encoder_decoder:
             inputs.pop(model.main_input_name, None)
             inputs["encoder_outputs"] = (output.encoder_last_hidden_state,)
+            inputs["past_key_values"] = output.past_key_values
         copied.append(engine.tiers.bytes_needed - before)
 
     if not model.can_generate():

@@ -43,7 +43,7 @@ def locate(model: str | os.PathLike[str], trusted: bool = False, weights: bool =
         return Source("toy", toy_folder(), random_weights=True)
     path = Path(os.path.expanduser(model))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
     if model and os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on an overlong name)
-        return Source(_name_of(path.resolve()), path.absolute(), trusted=trusted)
+        return Source(name_of(path), path.absolute(), trusted=trusted)
     if os.path.lexists(path) and model:
         raise InputError(f"{model} is not a folder. Give the folder that holds config.json and the weights.")
     name = os.fspath(model)
@@ -62,8 +62,11 @@ def locate(model: str | os.PathLike[str], trusted: bool = False, weights: bool =
         raise InputError(_hub_problem(name, error)) from error
 
 
-def _name_of(folder: Path) -> str:
-    """In the Hub's cache, a model's own folder is named by a hash."""
+def name_of(model: str | os.PathLike[str]) -> str:
+    """Fit for a trace: never a path. In the Hub's cache, a model's own folder is named by a hash."""
+    if not os.path.isabs(model) and not os.path.isdir(model):  # noqa: PTH112, PTH117
+        return os.fspath(model)
+    folder = Path(model).resolve()
     if folder.parent.name == "snapshots" and (repository := folder.parent.parent.name).startswith("models--"):
         return repository.removeprefix("models--").replace("--", "/")
     return folder.name

@@ -82,6 +82,9 @@ class Tiers:
             self._journal.note(events.Slot, device.host_mark(), tier=CPU, bytes=plan.cpu_slot)
         for name in self.units.keys() - self.kept.keys():
             self._unbind(name)
+        for block in (block for unit in self.units.values() for block in unit.blocks):
+            for weight in block.weights:
+                weight.retire_meta_tensor(Placeholder.of(weight, block, lender, device.torch_device))
         self.is_placed = True
 
     def preload(self) -> None:

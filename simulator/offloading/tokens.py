@@ -71,11 +71,11 @@ def follow_generation(model: PreTrainedModel, engine: Engine, folder: Path) -> N
 
     def generate(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with engine.session():
-            args, kwargs = engine.on_device((args, kwargs))
-            config = (args[1] if len(args) > 1 else kwargs.get("generation_config")) or model.generation_config
+            args, kwargs = engine.on_device(args, kwargs)
+            config = _config_of(model, args, kwargs)
             engine.passes_to_come = kwargs.get("max_new_tokens", getattr(config, "max_new_tokens", None)) or _OPEN_ENDED
-            if journal.recording and len(args) < 4 and _one_token_per_pass(config, kwargs):
-                note_tokens(journal, engine.device.mark(), folder, args, kwargs)
+            if journal.recording:
+                note_tokens(model, journal, engine.device.mark(), folder, args, kwargs)
             if model.config.is_encoder_decoder:
                 engine.begin_step()
             return original(*args, **kwargs)
@@ -84,8 +84,16 @@ def follow_generation(model: PreTrainedModel, engine: Engine, folder: Path) -> N
         wrap_method(model, "generate", generate)
 
 
-def note_tokens(journal: Journal, now: Mark, folder: Path, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def _config_of(model: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return (args[1] if len(args) > 1 else kwargs.get("generation_config")) or model.generation_config
+
+
+def note_tokens(
+    model: PreTrainedModel, journal: Journal, now: Mark, folder: Path, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> None:
     """Notes the prompt, and adds to `generate`'s `kwargs` what will note each token."""
+    if len(args) >= 4 or not _one_token_per_pass(_config_of(model, args, kwargs), kwargs):
+        return
     prompt: Any = args[0] if args else kwargs.get("input_ids", kwargs.get("inputs"))
     speller = _Speller(find_tokenizer(folder))
     is_text = isinstance(prompt, torch.Tensor) and prompt.ndim == 2 and not prompt.is_floating_point()

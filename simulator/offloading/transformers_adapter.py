@@ -1,5 +1,6 @@
 """Builds a model's skeleton and matches checkpoint keys to it. All use of transformers' internals is here."""
 
+import copy
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -138,6 +139,9 @@ def match_checkpoint(model: PreTrainedModel, checkpoint: Checkpoint) -> dict[str
     """The stored tensors, by the names that the model has for them."""
     expected = model.state_dict(keep_vars=True)
     found = _converted(model, checkpoint, expected)
+    for name in model._keys_to_ignore_on_save or ():
+        if name in expected and name not in found and "position" in name:
+            found[name] = Stored.whole("", _position_table(model, name))
     shared: dict[int, Stored] = {}
     for name, tensor in expected.items():
         if name not in found:
@@ -150,6 +154,14 @@ def match_checkpoint(model: PreTrainedModel, checkpoint: Checkpoint) -> dict[str
             owner, _, attribute = name.rpartition(".")
             setattr(model.get_submodule(owner), attribute, nn.Parameter(torch.empty_like(tensor)))
     return found
+
+
+def _position_table(model: PreTrainedModel, name: str) -> torch.Tensor:
+    """Marian and its kin compute theirs on loading."""
+    owner, _, attribute = name.rpartition(".")
+    table = copy.deepcopy(model.get_submodule(owner)).to_empty(device="cpu")
+    model._init_weights(table)
+    return table.get_parameter(attribute).detach()
 
 
 def _same_values(a: Stored, b: Stored) -> bool:

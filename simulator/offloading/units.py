@@ -100,7 +100,7 @@ def find_structure(model: nn.Module, blocks: Sequence[Block], largest: float) ->
             for layer in search(child, f"{name}.{key}".lstrip("."), above, whole)
         ]
         if module in owned:
-            yield Layer(name, module, parent, _role(module, name), bool(inner) or isinstance(module, _NEVER_CALLED))
+            yield Layer(name, module, parent, role_of(module, name), bool(inner) or isinstance(module, _NEVER_CALLED))
         yield from inner
 
     found: dict[nn.Module, Layer] = {}
@@ -125,7 +125,7 @@ def find_structure(model: nn.Module, blocks: Sequence[Block], largest: float) ->
     return Structure(list(found.values()), list(units.values()))
 
 
-def _role(module: nn.Module, name: str) -> str | None:
+def role_of(module: nn.Module, name: str) -> str | None:
     last = name.rpartition(".")[2].lower()
     if isinstance(module, nn.Embedding):
         return "position" if last == "wpe" or "pos" in last else "embedding"

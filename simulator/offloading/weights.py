@@ -1,6 +1,7 @@
 """Finds a model's parameters and buffers, and the blocks of memory that they lie in."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -46,6 +47,14 @@ class Weight:
     owners: list[nn.Module] = field(default_factory=list)
     # Each (table, key) under which a module holds this tensor; several if it is tied.
     bindings: list[tuple[Any, Any]] = field(default_factory=list)
+    meta_tensor: torch.Tensor | None = None
+
+    def retire_meta_tensor(self, placeholder: torch.Tensor) -> None:
+        """A closure may still hold the meta tensor, which can compute garbage. It becomes a placeholder, in place."""
+        if self.meta_tensor is not None:
+            with suppress(RuntimeError):  # torch refuses while a view or a weak reference exists.
+                torch.utils.swap_tensors(self.meta_tensor, placeholder)
+        self.meta_tensor = None
 
     def bind(self, tensor: torch.Tensor) -> None:
         for table, key in self.bindings:
@@ -89,6 +98,7 @@ def find_blocks(
             )
         weight = weights[id(tensor)]
         tensors[weight] = tensor
+        weight.meta_tensor = tensor if tensor.is_meta else None
         weight.owners.append(module)
         weight.bindings.append((table, key))
         if stored is not None and name in stored:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from simulator.observers.patches import observing
 from simulator.ranks.place import Place, process_group
 from simulator.ranks.relay import Collector, relayed
 from simulator.trace.quantities import ranks_named
@@ -18,7 +19,7 @@ _recordings = itertools.count()
 
 @contextmanager
 def record(path: str | os.PathLike[str]) -> Iterator[None]:
-    """Records what the engines do inside the `with` block to `path` (gzipped if it ends in `.gz`).
+    """Records the engines, Accelerate and distributed DataLoaders inside the block, to `path` (`.gz` to pack it).
 
     An earlier trace at `path` is kept until a run has started successfully. In a distributed script, enter the block
     on every rank: rank 0 writes one merged trace, to its own `path`.
@@ -27,13 +28,13 @@ def record(path: str | os.PathLike[str]) -> Iterator[None]:
     place = Place.of_this_process()
     store = _shared_store(place) if place.ranks > 1 else None
     if store is None:
-        with activated(Recorder(TraceWriter(path), place.rank)):
+        with activated(Recorder(TraceWriter(path), place.rank)), observing():
             yield
     elif place.rank > 0:
-        with relayed(store, place.rank):
+        with relayed(store, place.rank), observing():
             yield
     else:
-        with _collecting(store.clone(), place.ranks, path), relayed(store, 0):
+        with _collecting(store.clone(), place.ranks, path), relayed(store, 0), observing():
             yield
 
 

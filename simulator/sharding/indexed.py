@@ -15,6 +15,7 @@ from torch.utils.data import BatchSampler, DataLoader, RandomSampler, Sequential
 from simulator.errors import InputError
 from simulator.sharding.anatomy import batch_sampler_of, kept_options, nested_samplers
 from simulator.sharding.dealing import Round, Rule, deal_batches, deal_samples
+from simulator.sharding.journal import OWN_LOADERS
 from simulator.sharding.parcel import Parcel, Position
 from simulator.sharding.randomness import Randomness, epoch_generator
 
@@ -63,6 +64,7 @@ class IndexedReader:
             **feeding,
             **kept_options(loader),
         )
+        OWN_LOADERS.add(self._loader)
 
     @property
     def size(self) -> int | None:

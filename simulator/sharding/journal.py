@@ -3,6 +3,7 @@
 import json
 import operator
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,9 +11,15 @@ from simulator.errors import InputError
 from simulator.trace import events
 from simulator.trace.recording import Recorder, active_recorder
 
+# The DataLoaders inside our sharded ones, which the observers must not record a second time.
+OWN_LOADERS: weakref.WeakSet[Any] = weakref.WeakSet()
+
 
 class Journal:
-    def __init__(self, rank: int, settings: Callable[[], dict[str, Any]], plain_indices: bool) -> None:
+    def __init__(
+        self, rank: int, settings: Callable[[], dict[str, Any]], plain_indices: bool, engine: str = "tracereel"
+    ) -> None:
+        self._engine = engine
         self._rank = rank
         self._settings = settings
         self._plain_indices = plain_indices
@@ -33,7 +40,7 @@ class Journal:
             likeness = json.dumps(settings)
             self._recorder, self._run = recorder, recorder.join_run(likeness, self._rank)
             self._epoch_start = None
-            self.note(events.RunStart, kind="dataloader", engine="tracereel", settings=settings)
+            self.note(events.RunStart, kind="dataloader", engine=self._engine, settings=settings)
         if self._epoch_start is None:
             self._epoch_start = self.note(events.EpochStart, epoch=epoch, step=step)
         return True

@@ -61,6 +61,7 @@ class Epoch:
     reads: dict[int, list[Read]] = field(default_factory=dict)
     drops: dict[int, Drop] = field(default_factory=dict)  # by step; every rank drops the same
     deliveries: Counter[int] = field(default_factory=Counter)
+    delivered: int = 0
     started: set[int] = field(default_factory=set)
     ended: set[int] = field(default_factory=set)
 
@@ -69,6 +70,7 @@ class Epoch:
             case Batch():
                 self.batches[event.rank, event.step] = event
                 self.deliveries.update(event.samples)
+                self.delivered += len(event.samples)
             case Read():
                 self.reads.setdefault(event.rank, []).append(event)
             case Broadcast():

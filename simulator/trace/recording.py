@@ -1,5 +1,6 @@
 """The recording that engines write to, if there is one."""
 
+import os
 import threading
 import time
 from collections import Counter
@@ -44,6 +45,10 @@ class Recorder:
         self._unwritten: dict[int, int] = {}
         self._syncs = self._next_sync = 0
         self._closed = False
+
+    @property
+    def has_runs(self) -> bool:
+        return bool(self._runs)
 
     def now(self) -> int:
         return time.perf_counter_ns() - self.origin
@@ -111,6 +116,15 @@ def status_after(error: BaseException | None) -> Literal["ok", "error", "interru
 
 def active_recorder() -> Recorder | None:
     return _active
+
+
+def _forget_recording() -> None:
+    global _active
+    _active = None
+
+
+# A forked child, such as a DataLoader's worker, must not write to its parent's file.
+os.register_at_fork(after_in_child=_forget_recording)
 
 
 def require_no_recording() -> None:

@@ -78,6 +78,7 @@ def run_conditions(run: Run) -> list[str]:
     """What a run's times must never be shown without."""
     emulated = any(tier.emulated for tier in run.tiers.values())
     conditions = ["GPU emulated in RAM" if emulated else printable(run.setting("device", str) or "", 28)]
+    conditions += ["no process group"] * (run.rank_count > 1 and run.settings.get("backend", "") is None)
     if run.engine == "accelerate":
         conditions.insert(0, "Accelerate")
     if link := run.setting("link", int):

@@ -1,5 +1,6 @@
 """Writes a trace file without harming the one that is already there."""
 
+import fcntl
 import gzip
 import json
 import os
@@ -46,6 +47,8 @@ class TraceWriter:
             self._file = self._draft.open("wb")
         except OSError as error:
             raise InputError(f"Cannot write the trace to {path}: {error.strerror}. Choose another path.") from error
+        with suppress(OSError):  # The lock only tells `watch` that the run is alive.
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         self._run_ids: dict[str, int] = {}
         self._stream: BufferedIOBase = self._file
         if self.path.suffix == ".gz":

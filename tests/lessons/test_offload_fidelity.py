@@ -27,11 +27,12 @@ def check_tiers(run, state, screen, scales):
         stored.update(file.units)
     stored = stored or Counter({name: unit.bytes for name, unit in run.units.items() if unit.home == "disk"})
     frames = [seen for seen in screen.named("frame") if seen.text is None]
-    shown = {frame.key[1]: set() for frame in frames}
+    rows = {"gpu": next(iter(run.compute_tiers))}  # The top row is whichever tier computes.
+    shown = {rows.get(frame.key[1], frame.key[1]): set() for frame in frames}
     disk_width = 0
     for block in screen.named("block"):
         (tier,) = {frame.key[1] for frame in frames if frame.encloses(block)}
-        units = block.key[-1]
+        units, tier = block.key[-1], rows.get(tier, tier)
         shown[tier].update(units)
         if tier != "disk" and (offset := state.held[tier].get(units[0]) and state.held[tier][units[0]].offset):
             scales.append((block.left - theme.LEFT) / offset)
@@ -41,22 +42,28 @@ def check_tiers(run, state, screen, scales):
             scales.append(block.width / sum(run.units[unit].bytes for unit in units))
         if label := screen.text("label", *block.key):
             numbers = [unit.rpartition(".")[2] for unit in (units[0], units[-1])]
-            renumbered = run.settings["model"] not in ("toy", "openai-community/gpt2", "llama-80-layers")
+            renumbered = run.engine == "accelerate" or run.settings["model"] not in (
+                "toy",
+                "openai-community/gpt2",
+                "llama-80-layers",
+            )
             assert renumbered or not label[0].isdigit() or label == "–".join(dict.fromkeys(numbers))
     for tier, units in shown.items():
         assert units == {unit for unit in state.held[tier] if state.usable(unit, tier)}, f"the units in {tier}"
         if tier != "disk" and run.tiers[tier].capacity is not None:
-            used, capacity = screen.text("row", tier, "detail").split(" / ")
+            row = "gpu" if tier == rows["gpu"] else tier
+            assert screen.text("row", row) == {"gpu": "GPU", "cpu": "CPU RAM"}[run.tiers[tier].kind]
+            used, capacity = screen.text("row", row, "detail").split(" / ")
             assert capacity == format_bytes(run.tiers[tier].capacity)
             assert parse_size(used if "B" in used else used + capacity.split()[1]).of(0) == pytest.approx(
                 state.used[tier], rel=0.05
             )
-            frame = screen.items["frame", tier, 0]
-            if ("frame", tier, "more") not in screen.items:
+            frame = screen.items["frame", row, 0]
+            if ("frame", row, "more") not in screen.items:
                 scales.append((frame.width - 2 * floor.PADDING) / run.tiers[tier].capacity)
     if disk_width:
         scales.append(disk_width / stored.total())
-    if "gpu" in shown:
+    if rows["gpu"] in shown:
         flying = {(seen.key[-1][0], seen.key[1]) for seen in screen.named("flying")}
         assert flying == {(transfer.unit, transfer.dst) for transfer in state.transfers}
         green = {unit for seen in screen.named("block") if seen.is_filled(theme.COMPUTING) for unit in seen.key[-1]}
@@ -120,7 +127,7 @@ def check_fidelity(scene, run):
         if room := screen.items.get(("room",)):
             weights = sum(seen.width for seen in screen.named("weights"))
             assert room.width / weights == pytest.approx(
-                run.tiers["gpu"].capacity / sum(u.bytes for u in run.units.values())
+                run.tiers[min(run.compute_tiers)].capacity / sum(u.bytes for u in run.units.values())
             )
         conditions = " ".join(seen.text for seen in screen.named("conditions"))
         assert ("GPU emulated in RAM" in conditions) == any(tier.emulated for tier in run.tiers.values())

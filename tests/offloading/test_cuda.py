@@ -55,6 +55,21 @@ def test_results_and_traces_hold_however_the_streams_interleave(
     assert audit(tracereel.read(tmp_path / "run.jsonl").run()) == []
 
 
+@pytest.mark.parametrize("eager_link", [False, True])
+def test_a_forward_pass_may_move_to_a_stream_of_its_own(monkeypatch, eager_link):
+    def on_a_side_stream(net, x, forward=nn.Sequential.forward):
+        runtime = QueuedLayer.runtime
+        main, side = runtime.current_stream(0), Stream(runtime)
+        side.wait_stream(main)
+        with runtime.stream(side):
+            output = forward(net, x)
+        main.wait_stream(side)
+        return output
+
+    monkeypatch.setattr(nn.Sequential, "forward", on_a_side_stream)
+    assert is_exact(monkeypatch, eager_link, prefetch=1)
+
+
 @pytest.mark.parametrize(
     ("method", "sabotage", "eager_link"),
     [

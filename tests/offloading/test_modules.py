@@ -297,3 +297,41 @@ def test_a_refused_budget_leaves_the_model_as_it_was():
         tracereel.offload(net, gpu=100)
     net(X).sum().backward()
     assert net[3].weight.grad is not None
+
+
+class Closure(nn.Module):
+    def __init__(self, scale=1.0):
+        super().__init__()
+        self.inner, self.other, self.scale = linear(), linear(), scale
+        self.project = lambda x, weight=self.inner.weight: nn.functional.linear(x, weight)
+
+    def get_extra_state(self):
+        return {"scale": self.scale}
+
+    def set_extra_state(self, state):
+        self.scale = state["scale"]
+
+    def forward(self, x):
+        return self.other(self.project(x)) * self.scale
+
+
+@pytest.mark.parametrize("gpu", ["60%", "100%"])
+def test_a_weight_in_a_closure_and_extra_state_come_from_the_checkpoint(tmp_path, gpu):
+    torch.save((net := Closure(3.0)).state_dict(), tmp_path / "net.bin")
+    with torch.device("meta"):
+        skeleton = Closure()
+    assert torch.equal(tracereel.offload(skeleton, gpu, checkpoint=tmp_path / "net.bin", device="cpu")(X), net(X))
+
+
+def test_an_undeclared_write_to_a_buffer_is_noticed_in_eval_mode_too():
+    net = nn.Sequential(linear(), Writes(lambda self, x: self.mean.numpy().fill(1))).eval()
+    with pytest.raises(TracereelError, match=r"1\.mean is offloaded"):
+        tight(net)(X)
+
+
+def test_autocast_is_exact_and_keeps_no_cast_copies():
+    net, caching = stack(), []
+    net[1].register_forward_hook(lambda *_: caching.append(torch.is_autocast_cache_enabled()))
+    with torch.autocast("cpu"):
+        assert torch.equal(tight(net)(X), stack()(X))
+        assert (caching, torch.is_autocast_cache_enabled()) == ([False], True)

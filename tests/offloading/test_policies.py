@@ -3,6 +3,7 @@ import os
 
 import pytest
 import torch
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -10,7 +11,7 @@ import tracereel
 from simulator.offloading.cache import Cache, Order
 from simulator.offloading.planner import POLICIES
 from simulator.trace.events import Compute, Copy
-from tests.models import GPT2, hub_folder, ids
+from tests.models import GPT2, hub_folder, ids, save_model, smallest
 
 
 def misses(policy, sequence, room):
@@ -120,3 +121,17 @@ def test_prefetched_copies_overlap_compute_and_never_beat_the_paced_link(tmp_pat
     copies, computes = streamed(tmp_path / "run.jsonl"), tracereel.read(tmp_path / "run.jsonl").run().select(Compute)
     assert all(copy.dur >= copy.bytes * 2 for copy in copies)
     assert any(copy.reason == "prefetch" and copy.t < c.end and c.t < copy.end for copy in copies for c in computes)
+
+
+def test_the_plan_knows_that_cross_attention_is_cached_and_marian_computes_its_positions(cli, tmp_path):
+    sizes = {
+        f"{side}_{name}": size
+        for side in ("encoder", "decoder")
+        for name, size in (("layers", 2), ("ffn_dim", 32), ("attention_heads", 2))
+    }
+    config = transformers.MarianConfig(
+        vocab_size=256, d_model=16, max_position_embeddings=64, pad_token_id=0, decoder_start_token_id=0, **sizes
+    )
+    folder = save_model(tmp_path / "marian", config, transformers.AutoModelForSeq2SeqLM)
+    check_plan(cli, tmp_path, folder, "--gpu", smallest(folder))
+    assert cli("offload", folder, "--check", "--tokens", 2).returncode == 0

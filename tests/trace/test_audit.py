@@ -12,7 +12,7 @@ def test_a_sound_trace_passes(tmp_path):
 
 @pytest.mark.parametrize("name", RECORDINGS)
 def test_real_runs_pass(recording, name):
-    assert audit(read(recording(name)).run()) == []
+    assert violations(audit(read(recording(name)).run())) == []
 
 
 @pytest.mark.parametrize(

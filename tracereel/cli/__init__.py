@@ -9,12 +9,15 @@ import typer
 
 from simulator.errors import InputError, TracereelError
 from tracereel.cli.doctor import doctor
+from tracereel.cli.export import export
 from tracereel.cli.inspect import inspect
 from tracereel.cli.offload import offload
 from tracereel.cli.plan import plan
+from tracereel.cli.record import record
 from tracereel.cli.render import render
 from tracereel.cli.shard import shard
 from tracereel.cli.terminal import complain
+from tracereel.cli.watch import watch
 
 app = typer.Typer(
     help="Run a real model, record what happened, and turn the record into a lesson.",
@@ -24,8 +27,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (offload, plan, shard, inspect, render, doctor):
-    app.command()(command)
+for command in (offload, plan, shard, record, inspect, watch, export, render, doctor):
+    app.command(context_settings={"allow_interspersed_args": command is not record})(command)
 
 
 def main() -> None:

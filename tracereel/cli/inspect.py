@@ -3,18 +3,17 @@
 import dataclasses
 import json
 from pathlib import Path
-from typing import Annotated, Any
-
-import typer
+from typing import Any
 
 from simulator.errors import RunError
 from simulator.trace.audit import Finding, audit, violations
 from simulator.trace.quantities import counted
 from simulator.trace.reader import read
 from simulator.trace.trace import Run, Trace
+from tracereel.cli.comparison_report import report_comparison
 from tracereel.cli.ledger_report import ledger_figures, print_ledgers
 from tracereel.cli.offload_report import offload_figures, print_offload
-from tracereel.cli.options import AsJson
+from tracereel.cli.options import AsJson, OtherTrace, TraceInput
 from tracereel.cli.terminal import complain, say
 
 _MOST_FINDINGS = 10
@@ -22,11 +21,21 @@ _REPORTS = {"offload": (offload_figures, print_offload), "dataloader": (ledger_f
 
 
 def inspect(
-    trace: Annotated[Path, typer.Argument(metavar="TRACE", help="A recorded trace.")],
+    trace: TraceInput,
+    other: OtherTrace = None,
     as_json: AsJson = False,
 ) -> None:
-    """Summarise a trace and audit its physics."""
-    report(read(trace), as_json)
+    """Summarise a trace and audit its physics, or compare two."""
+    if other is None:
+        report(read(trace), as_json)
+        return
+    traces = read(trace), read(other)
+    for each in traces:
+        for warning in each.warnings:
+            complain("warning", warning)
+        if broken := violations(audit(each.run())):
+            raise RunError(f"{each.name} fails the audit, first at {broken[0]}.")
+    report_comparison(traces[0].run(), traces[1].run(), as_json)
 
 
 def report_file(path: str) -> None:

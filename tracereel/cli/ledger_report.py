@@ -6,8 +6,10 @@ from itertools import groupby
 from typing import Any
 
 from simulator.trace.ledger import Epoch, Ledger
+from simulator.trace.mistakes import loader_mistakes
 from simulator.trace.quantities import counted, listed, number_ranges, ranks_named
 from simulator.trace.replay import Replay
+from simulator.trace.summary import run_conditions
 from simulator.trace.trace import Run
 from tracereel.cli.terminal import out, plain_table, say
 
@@ -16,7 +18,11 @@ _FLAGS = {"dispatch": "dispatched", "stream": "stream", "shuffle": "shuffled", "
 
 
 def ledger_figures(run: Run) -> dict[str, Any]:
-    return {"epochs": [_figures(epoch, epoch.ledger(run)) for epoch in Replay(run).at_end().epochs.all]}
+    epochs = Replay(run).at_end().epochs.all
+    return {
+        "epochs": [_figures(epoch, epoch.ledger(run)) for epoch in epochs],
+        "mistakes": dict(loader_mistakes(run, epochs)),
+    }
 
 
 def _figures(epoch: Epoch, ledger: Ledger) -> dict[str, Any]:
@@ -49,7 +55,7 @@ def print_ledgers(run: Run) -> None:
         if settings.get(key) and (key != "shuffle" or not settings.get("sampler"))
     ]
     facts += ["uneven"] * (settings.get("even_batches") is False)
-    facts += ["no process group"] * (run.rank_count > 1 and settings.get("backend", "") is None)
+    facts += run_conditions(run)
     say(" · ".join(facts), "bold")
 
     epochs = Replay(run).at_end().epochs.all
@@ -64,6 +70,8 @@ def print_ledgers(run: Run) -> None:
         print_ledger(ledger, *(named[0] if named.count(named[0]) == len(named) else ()))
         if len(ledger.ranks) < run.rank_count <= 10**6:
             say(f"Nothing was recorded for {ranks_named([r for r in range(run.rank_count) if r not in ledger.ranks])}.")
+    for _, advice in loader_mistakes(run, epochs):
+        say(advice, "bold yellow")
     if settings.get("stream") and not settings.get("dispatch") and run.rank_count > 1:
         say("Samples are counted by position, which is right only if the stream has one order on all ranks.", "dim")
     if len(alike) > _MOST_EPOCHS:

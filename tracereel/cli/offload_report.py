@@ -69,9 +69,12 @@ def print_offload(run: Run) -> None:
 
 
 def abridged(units: list[str]) -> str:
-    """`h.0, h.1, h.2` as `h.0–2`."""
-    stacks: dict[str, list[int]] = {}
+    """`h.0, h.1, h.2` as `h.0–2`, and the many small modules inside those as `h.0–2.*`."""
+    stacks: dict[tuple[str, str], set[int]] = {}
     for unit in units:
-        match = re.fullmatch(r"(.*\.)(\d{1,9})", unit)
-        stacks.setdefault(match[1] if match else unit, []).extend([int(match[2])] if match else [])
-    return ", ".join(stem + part for stem, numbers in stacks.items() for part in number_ranges(numbers) or [""])
+        match = re.fullmatch(r"(.*?\.|)(\d{1,9})(\..+)?" if len(units) > 8 else r"(.*\.)(\d{1,9})()", unit)
+        stacks.setdefault((match[1], ".*" * bool(match[3])) if match else (unit, ""), set()).update(
+            [int(match[2])] if match else []
+        )
+    names = [stem + part + rest for (stem, rest), numbers in stacks.items() for part in number_ranges(numbers) or [""]]
+    return ", ".join(names[:12]) + f" and {len(names) - 12:,} more" * (len(names) > 12)

@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -25,3 +26,6 @@ Link = Annotated[str | None, typer.Option(metavar="RATE", help="Pace the emulate
 Device = Annotated[str, typer.Option(help="auto, cpu (emulates the GPU in RAM) or cuda:N.")]
 Trust = Annotated[bool, typer.Option("--trust-remote-code", help="Run the code that comes with the model.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")]
+Live = Annotated[bool, typer.Option("--live", help="Draw the run in the terminal as it happens.")]
+TraceInput = Annotated[Path, typer.Argument(metavar="TRACE", help="A recorded trace.")]
+OtherTrace = Annotated[Path | None, typer.Argument(metavar="[OTHER_TRACE]", help="A second run, to compare.")]

@@ -6,13 +6,14 @@ from typing import Annotated
 import typer
 
 from simulator.trace.reader import read
+from tracereel.cli.options import OtherTrace, TraceInput
 from tracereel.cli.terminal import complain, progress, say
 from tracereel.shadowing import require_own
 
 
 def render(
-    trace: Annotated[Path, typer.Argument(metavar="TRACE", help="A recorded trace.")],
-    other: Annotated[Path | None, typer.Argument(metavar="[OTHER_TRACE]", help="A second run, to compare.")] = None,
+    trace: TraceInput,
+    other: OtherTrace = None,
     output: Annotated[str, typer.Option("--output", "-o", metavar="DIR", help="The folder for the video.")] = "out",
     quality: Annotated[str, typer.Option(help="preview (480p), hd (1080p) or 4k.")] = "hd",
     theme: Annotated[str, typer.Option(help="dark or light.")] = "dark",

@@ -13,8 +13,9 @@ from simulator.sharding.forecast import empty_epoch, forecast, uneven_steps
 from simulator.trace.quantities import counted
 from tracereel.cli.inspect import report_file
 from tracereel.cli.ledger_report import print_ledger
-from tracereel.cli.options import TraceOutput
+from tracereel.cli.options import Live, TraceOutput
 from tracereel.cli.terminal import complain, importing, progress, say
+from tracereel.cli.watch import watching
 
 
 def shard(
@@ -34,6 +35,7 @@ def shard(
     uneven: Annotated[bool, typer.Option("--uneven", help="Do not pad a last global batch that is short.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the ledger; start and write nothing.")] = False,
     device: Annotated[str, typer.Option(help="auto, cpu, or cuda:N for the first rank's GPU.")] = "auto",
+    live: Live = False,
     output: TraceOutput = "run.jsonl",
 ) -> None:
     """Train a small model on several processes, and record who gets which samples."""
@@ -64,7 +66,7 @@ def shard(
         say(
             f"{counted(ranks, 'rank')} on {'GPUs, with NCCL' if choice.gpus else 'the CPU, with gloo'}: {choice.reason}"
         )
-    with progress("Training") as trained:
+    with watching(output, live), progress("Training") as trained:
         launch(Training(rule, samples, stream, shuffle, seed, epochs), ranks, choice.gpus, output, trained)
     if speaks:
         report_file(output)

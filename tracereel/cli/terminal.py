@@ -2,8 +2,10 @@
 
 import signal
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 from rich import box
 from rich.console import Console
@@ -14,6 +16,8 @@ from rich.text import Text
 from simulator.trace.quantities import printable
 
 _LOG_INTERVAL = 10.0
+_bars = ContextVar("bars", default=True)
+plain_warnings = warnings.showwarning
 
 out = Console(markup=False, highlight=False, emoji=False)
 err = Console(markup=False, highlight=False, emoji=False, stderr=True)
@@ -43,6 +47,16 @@ def importing(library: str) -> Iterator[None]:
         raise KeyboardInterrupt
 
 
+@contextmanager
+def without_bars() -> Iterator[None]:
+    """For while something else draws on the terminal."""
+    token = _bars.set(False)
+    try:
+        yield
+    finally:
+        _bars.reset(token)
+
+
 def plain_table() -> Table:
     return Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
 
@@ -50,6 +64,9 @@ def plain_table() -> Table:
 @contextmanager
 def progress(description: str) -> Iterator[Callable[[float, float], None]]:
     """Yields `report(done, total)`. A terminal gets a bar; a log gets a plain line, and more if it is slow."""
+    if not _bars.get():
+        yield lambda done, total: None
+        return
     if not err.is_terminal:
         err.print(f"{description}...", soft_wrap=True)
         yield _logged(description)

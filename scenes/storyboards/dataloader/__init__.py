@@ -6,6 +6,7 @@ from scenes.storyboards.dataloader.cast import Cast
 from scenes.storyboards.dataloader.shots import Script, Shot
 from scenes.storyboards.dataloader.window import Window
 from simulator.trace.quantities import counted
+from simulator.trace.summary import run_conditions
 
 
 def dataloader_storyboard(cast: Cast, window: Window) -> Storyboard[Shot]:
@@ -36,6 +37,6 @@ def dataloader_storyboard(cast: Cast, window: Window) -> Storyboard[Shot]:
     facts += [f"batch size {size:,}"] if (size := run.setting("batch_size", int)) else []
     facts.append(counted(run.rank_count, "rank"))
     conditions = [RECORDINGS[run.status]]
-    conditions += ["no process group"] * (run.rank_count > 1 and run.settings.get("backend", "") is None)
+    conditions += run_conditions(run)
     footnote = "Moves show the order of the steps, not how long they took. Ranks, steps and epochs count from 0."
     return Storyboard(" · ".join(facts), conditions, footnote, chapters, featured="dealing")

@@ -107,6 +107,8 @@ def _verdict(cast: Cast, deal: Deal) -> str:
     counts = deal.ledger
     lost = f"{counted(counts.dropped or 0, 'sample')} reached no rank"
     if not counts.repeated:
+        if counts.dropped and (cast.run.setting("shardings", int) or 0) > 1:
+            return f"{sentence(lost)}: the data was sharded twice."
         return (
             f"No sample was seen twice, but {lost}."
             if counts.dropped

@@ -103,7 +103,10 @@ class Cast:
         return [unit for unit in units if self.is_major(unit)] or units
 
     def layers_of(self, units: Iterable[str]) -> list[Layer]:
-        names = {layer.name for unit in self.major(units) for layer in self.users[unit]}
+        units = list(units)
+        # Small units are passed over only where they are few.
+        spoken = self.major(units) if len(units) - len(self.major(units)) <= 3 else units
+        names = {layer.name for unit in spoken for layer in self.users[unit]}
         return [layer for layer in self.layers if layer.name in names]
 
     def _in_running_order(self) -> list[Module]:
@@ -148,7 +151,10 @@ def _labelled(modules: list[Module]) -> list[Layer]:
     matches = {module.name: re.fullmatch(r"(?:.*\.)?(\d{1,4})", module.name) for module in modules}
     numbers = {name: int(match[1]) for name, match in matches.items() if match}
     if len(modules) - len(numbers) > _MOST_NAMED_LAYERS:
-        numbers = dict.fromkeys(matches, 0)
+        ends = {
+            module.name for module in (*modules[:2], modules[-1]) if module.role in ("embedding", "position", "head")
+        }
+        numbers = {name: 0 for name in matches if name not in ends}
     if len(set(numbers.values())) < len(numbers):
         numbers = {name: index for index, name in enumerate(numbers)}
     layers = []

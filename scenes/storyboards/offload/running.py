@@ -3,9 +3,9 @@
 from bisect import bisect_right
 from dataclasses import dataclass
 
-from scenes.storyboards.beats import MOST_FLASHES_PER_SECOND, sentence
+from scenes.storyboards.beats import MOST_FLASHES_PER_SECOND, round_factor, sentence
 from scenes.storyboards.offload.cast import Cast, Layer, subject
-from scenes.storyboards.offload.shots import Part, Script, round_factor
+from scenes.storyboards.offload.shots import Part, Script
 from simulator.trace.events import Compute, Evict, Map, Step, Transfer, Wait
 from simulator.trace.quantities import format_bytes, format_time, printable
 from simulator.trace.replay import Replay, Totals

@@ -1,11 +1,10 @@
 """What one beat of the offload lesson shows: which parts, and which stretch of the trace."""
 
-import math
 from dataclasses import dataclass, field
 from enum import Flag, auto
 from typing import Any
 
-from scenes.storyboards.beats import Beat
+from scenes.storyboards.beats import Beat, round_factor
 
 
 class Part(Flag):
@@ -68,11 +67,3 @@ class Script:
     def cut(self) -> list[Beat[Shot]]:
         beats, self._beats = self._beats, []
         return beats
-
-
-def round_factor(factor: float, up: bool = False) -> float:
-    """Two digits, so that the label on screen is the exact factor. Below 1, it is the inverse that is round."""
-    if factor < 1:
-        return 1 / round_factor(1 / factor, not up)
-    step = 10.0 ** (math.floor(math.log10(factor)) - 1)
-    return (math.ceil if up else math.floor)(factor / step) * step

@@ -48,7 +48,7 @@ def _spans(cast: Cast, start: int, end: int) -> Iterator[Bar]:
         if start <= wait.t < end:
             yield Bar(COMPUTE_LANE, wait.t, wait.end, theme.WAITING, hatched=True)
     for copy in cast.streams:
-        if start <= copy.t < end:
+        if copy.t < end and copy.end > start:
             label = next(iter(cast.labels(copy.unit)[-1:]), "")
             yield Bar(route_name(cast, (copy.src, copy.dst)), copy.t, copy.end, theme.TRANSIT, label)
 

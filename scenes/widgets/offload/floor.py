@@ -28,7 +28,7 @@ class Shelf:
 
 
 class Floor:
-    def __init__(self, cast: Cast) -> None:
+    def __init__(self, cast: Cast, scale: float | None = None) -> None:
         self._cast = cast
         final = Replay(cast.run).at_end()
         staying = {kind: final.residents(tier.name) for kind, tier in cast.tiers.items()}
@@ -38,9 +38,9 @@ class Floor:
         self._file_gap = min(22.0, _FILE_GAPS / max(1, len(files) - 1))
         on_disk = sum(sum(units.values()) for units in files.values())
         memory = {kind: tier for kind, tier in cast.tiers.items() if kind != "disk"}
-        self.scale = min(
+        self.scale = scale or min(
             (RIGHT - LEFT - self._file_gap * (len(files) - 1)) / max(1, on_disk),
-            _MEMORY_ROOM / max(1, *map(self._drawn_bytes, memory.values())),
+            _MEMORY_ROOM / max(1, *map(self.drawn_bytes, memory.values())),
         )
         self.file_padding = min(PADDING, self._file_gap / 3)
         self.shelves = {kind: [self._memory_shelf(kind, staying[kind])] for kind in memory}
@@ -72,13 +72,13 @@ class Floor:
         found = self._seats[kind].get(unit) or next((s for s in self.passing(state, kind) if s.unit == unit), None)
         return found.box if found else self.slot(kind, self._cast.size(unit))
 
-    def _drawn_bytes(self, tier: TierSummary) -> int:
+    def drawn_bytes(self, tier: TierSummary) -> int:
         most = round(self._cast.summary.model_bytes * 1.15)
         return max(tier.peak_bytes, min(most, most if tier.capacity is None else tier.capacity))
 
     def _memory_shelf(self, kind: str, units: list[str]) -> Shelf:
         tier = self._cast.tiers[kind]
-        top, drawn = ROW_TOPS[kind], self._drawn_bytes(tier)
+        top, drawn = ROW_TOPS[kind], self.drawn_bytes(tier)
         seats = seat(((unit, self._cast.size(unit)) for unit in units), LEFT, top, BLOCK_HEIGHT, self.scale)
         room = Box(LEFT, top, drawn * self.scale, BLOCK_HEIGHT)
         return Shelf(tier.name, room, grouped(self._cast, seats), tier.capacity is None or tier.capacity > drawn)

@@ -69,7 +69,7 @@ def flow(cast: Cast, floor: Floor, state: State, transfers: list[Transfer], elap
             )
     picture: Picture = {}
     for dst in dict.fromkeys(dst for _, dst, _ in streams if transfers[0].reason != "place"):
-        picture |= _busy_slot(cast, floor, dst, [t.unit for t in transfers if cast.kind(t.dst) == dst])
+        picture |= busy_slot(cast, floor, dst, [t.unit for t in transfers if cast.kind(t.dst) == dst])
     for (src, dst, at_home), (sources, targets) in streams.items():
         target = _around(targets)
         source = _around(sources)
@@ -82,7 +82,7 @@ def flow(cast: Cast, floor: Floor, state: State, transfers: list[Transfer], elap
     return picture
 
 
-def _busy_slot(cast: Cast, floor: Floor, kind: str, units: list[str]) -> Picture:
+def busy_slot(cast: Cast, floor: Floor, kind: str, units: list[str]) -> Picture:
     """The slot, steadily lit, named for the layers that take turns in it."""
     box = floor.slot(kind, max(cast.tiers[kind].slot_bytes, *map(cast.size, units)))
     picture: Picture = {("flow", kind): replace(box, fill=theme.TRANSIT, stroke=theme.PANEL, stroke_width=3, z=2)}

@@ -1,0 +1,1 @@
+"""The widgets that show two runs at once."""

@@ -1,0 +1,154 @@
+"""Two offload runs, one above the other, on one scale of bytes and one of time."""
+
+import functools
+from dataclasses import replace
+
+from scenes.storyboards.beats import Beat
+from scenes.storyboards.compare import Shot, compare_storyboard
+from scenes.storyboards.offload.cast import Cast
+from scenes.storyboards.offload.shots import Part
+from scenes.storyboards.offload.shots import Shot as OffloadShot
+from scenes.widgets import theme
+from scenes.widgets.key import Meaning, figure, key
+from scenes.widgets.offload import traffic
+from scenes.widgets.offload.charts import COMPUTE_LANE, offload_timeline, route_name
+from scenes.widgets.offload.floor import ROW_TOPS, Floor
+from scenes.widgets.offload.tiers import tier_row
+from scenes.widgets.shapes import Box, Hatch, Label, Picture, dimmed, ease, faded, moved, within
+from scenes.widgets.theme import LEFT, MARGIN, RIGHT, Type
+from scenes.widgets.timeline import Timeline, speed
+from scenes.widgets.typesetting import shortened, width_of
+from simulator.trace.comparison import Comparison
+from simulator.trace.quantities import format_bytes, format_time
+from simulator.trace.replay import Replay
+from simulator.trace.summary import run_conditions
+from simulator.trace.trace import Run
+
+_TOPS = (150, 528)
+_BAR_ROOM, _FIGURES_LEFT = 800, 1200
+_LOADING = "Loading"
+_SHARES = {"computing": theme.COMPUTING, "waiting": theme.WAITING, "between layers": theme.OUTLINE}
+
+
+class OffloadsStage:
+    def __init__(self, first: Run, second: Run) -> None:
+        self.comparison = Comparison(first, second)
+        self.casts = casts = [Cast(first), Cast(second)]
+        self.storyboard = compare_storyboard(self.comparison, casts)
+        scale = _BAR_ROOM / max(1, *(Floor(cast).drawn_bytes(cast.tiers["gpu"]) for cast in casts))
+        self.floors = [Floor(cast, scale) for cast in casts]
+        self._replays = [Replay(first), Replay(second)]
+        self._timeline = functools.cache(self._timeline_of)
+        self._totals_at = functools.cache(lambda side, t: Replay(casts[side].run).between(0, t))
+
+    def draw(self, beat: Beat[Shot], elapsed: float) -> Picture:
+        shot, progress = beat.shot, beat.progress(elapsed)
+        picture: Picture = {}
+        for side, top in enumerate(_TOPS):
+            drawn = self._heading(side, top)
+            if shot.stage in ("tiers", "charts"):
+                drawn |= self._running(side, top, shot, progress)
+            else:
+                drawn |= self._result(side, top, shot, progress)
+            picture |= within(side, dimmed(drawn) if shot.focus not in (None, side) else drawn)
+        if shot.stage == "charts":
+            picture |= speed(shot.slowdown, shot.lapse)
+        meanings = [Meaning("computing", theme.COMPUTING), Meaning("waiting", theme.WAITING, "hatched")]
+        weights = [Meaning("weights in memory", theme.RESIDENT)]
+        return picture | key(
+            {
+                "tiers": weights,
+                "charts": [*weights, Meaning("being loaded", theme.TRANSIT), *meanings],
+                "figures": [],
+                "split": [*meanings, Meaning("between layers", theme.OUTLINE)],
+            }[shot.stage]
+        )
+
+    def _heading(self, side: int, top: float) -> Picture:
+        conditions = " · ".join(run_conditions(self.casts[side].run))
+        name = shortened(self.comparison.sides[side].name, 760, Type.CAPTION, bold=True)
+        after = MARGIN + width_of(name, Type.CAPTION, bold=True) + 24
+        picture: Picture = {("name",): Label(name, MARGIN, top, Type.CAPTION, bold=True)}
+        if conditions := conditions.removeprefix(f"{name} · "):
+            picture["conditions",] = Label(conditions, after, top + 4, Type.SMALL + 2, theme.MUTED)
+        return picture
+
+    def _running(self, side: int, top: float, shot: Shot, progress: float) -> Picture:
+        cast, floor, (start, end) = self.casts[side], self.floors[side], shot.windows[side]
+        now = min(start + shot.time(progress), end)
+        state = self._replays[side].at(now)
+        racing = shot.lapse and 0 < progress < 1 and now < end
+        row = tier_row(cast, floor, "gpu", state, OffloadShot(now, now, Part.TEXT), racing)
+        fast = cast.tiers["gpu"]
+        if racing and cast.streams:
+            row |= traffic.busy_slot(cast, floor, "gpu", list({t.unit: 0 for t in cast.streams if t.dst == fast.name}))
+        for transfer in () if racing else state.transfers:
+            if transfer.dst == fast.name:
+                row |= traffic.copy_growing(cast, floor, state, transfer)
+        picture = moved(row, 0, top + 50 - ROW_TOPS["gpu"])
+        if shot.stage == "tiers":
+            return picture
+        totals = state.totals - self._totals_at(side, start)
+        picture |= figure(
+            "elapsed", format_time(now - start), "so far" if now < end else "done", _FIGURES_LEFT, top + 62
+        )
+        picture |= figure("loaded", format_bytes(totals.loaded), cast.copied, _FIGURES_LEFT + 216, top + 62)
+        picture |= figure(
+            "waiting", format_time(totals.waiting), "waiting", _FIGURES_LEFT + 450, top + 62, theme.WAITING
+        )
+        timeline, note = self._timeline(side, start, end, shot.length)
+        picture |= timeline.draw(now)
+        if note:
+            picture["note",] = Label(note, MARGIN, timeline.bottom + 26, color=theme.FAINT)
+        return picture
+
+    def _timeline_of(self, side: int, start: int, end: int, length: int) -> tuple[Timeline, str | None]:
+        cast = self.casts[side]
+        timeline, note = offload_timeline(cast, start, end)
+        inward = {route_name(cast, (t.src, t.dst)) for t in cast.streams if cast.kind(t.dst) == "gpu"}
+        bars = [
+            replace(bar, lane=_LOADING) if bar.lane in inward else bar
+            for bar in timeline.bars
+            if bar.lane in (*inward, COMPUTE_LANE)
+        ]
+        top = _TOPS[side] + 176
+        return Timeline([_LOADING, COMPUTE_LANE], bars, start, start + length, top, top + 92), note
+
+    def _result(self, side: int, top: float, shot: Shot, progress: float) -> Picture:
+        own, noun, cast = self.comparison.sides[side], self.comparison.noun, self.casts[side]
+        picture = figure("time", format_time(own.time), f"per {noun}", LEFT, top + 84)
+        picture |= figure(
+            "loaded", format_bytes(own.loaded), f"{cast.copied} per {noun}", LEFT + 400, top + 84, theme.TRANSIT
+        )
+        picture |= figure(
+            "peak",
+            format_bytes(cast.tiers["gpu"].peak_bytes),
+            f"at most {cast.on_fast}",
+            LEFT + 800,
+            top + 84,
+            theme.RESIDENT,
+        )
+        scale, x = (RIGHT - LEFT) / max(1, self.comparison.slower.time), float(LEFT)
+        if shot.stage == "figures":
+            bar = Box(LEFT, top + 176, own.time * scale * ease(progress), 64, theme.MUTED, radius=4)
+            return picture | {("whole",): bar}
+        for name, color in _SHARES.items():
+            box = Box(x, top + 176, own.times[name] * scale, 64, color, theme.BACKGROUND, radius=4)
+            if color == theme.WAITING:
+                box = replace(box, fill=theme.mix(theme.PANEL, color, 0.2))
+                picture["share", name, "hatch"] = Hatch(x, box.y + 1, box.width, 62, color)
+            picture["share", name], x = box, box.right
+            text = next(
+                (
+                    t
+                    for t in (f"{name} {format_time(own.times[name])}", format_time(own.times[name]))
+                    if width_of(t, Type.LABEL) + 12 <= box.width
+                ),
+                None,
+            )
+            if text:
+                picture |= faded(
+                    {("share", name, "label"): Label(text, box.centre[0], box.bottom + 28, Type.LABEL, align=0.5)},
+                    ease(progress),
+                )
+        return picture

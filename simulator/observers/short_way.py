@@ -1,0 +1,47 @@
+"""Loads a model with Accelerate's `device_map="auto"`, on the budgets that our own engine would get."""
+
+import logging
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from typing import Any
+
+from simulator.errors import InputError
+from simulator.offloading.arrangement import Arrangement
+from simulator.offloading.loading import Skeleton
+from simulator.offloading.transformers_adapter import first_line, quiet_transformers
+
+
+@contextmanager
+def dispatched_model(skeleton: Skeleton, arrangement: Arrangement) -> Iterator[Any]:
+    if find_spec("accelerate") is None:
+        raise InputError("Accelerate is not installed. Install it: pip install 'tracereel[accelerate]'.")
+    plan, device, source = arrangement.plan, arrangement.options.device.torch_device, skeleton.source
+    # Without a GPU, Accelerate computes in RAM, so that is the tier which the GPU budget limits.
+    budgets = (
+        {"cpu": plan.gpu_budget}
+        if device.type == "cpu"
+        else {str(device): plan.gpu_budget, "cpu": plan.cpu_budget or 0}
+    )
+    limits = {name if name == "cpu" else device.index: size for name, size in budgets.items()}
+    logging.getLogger("accelerate.big_modeling").setLevel(logging.ERROR)
+    with tempfile.TemporaryDirectory(prefix="tracereel-") as folder:
+        try:
+            with quiet_transformers():
+                model = type(skeleton.model).from_pretrained(
+                    source.folder,
+                    dtype=skeleton.model.config.dtype,
+                    device_map="auto",
+                    max_memory=limits,
+                    offload_folder=folder,
+                    trust_remote_code=source.trusted,
+                )
+        except ValueError as error:
+            raise InputError(f"Accelerate cannot place {source.name} on these budgets: {first_line(error)}") from error
+        if not hasattr(model, "_hf_hook"):
+            raise InputError(
+                "The whole model fits, so Accelerate offloads nothing, and there is nothing to record. Lower --gpu."
+            )
+        vars(model)["_tracereel_settings"] = skeleton.settings | {"budgets": budgets}
+        yield model

@@ -1,0 +1,157 @@
+"""Two offload runs side by side: how they differ, by how much, and why."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from simulator.errors import InputError
+from simulator.trace.quantities import format_bytes, format_share, format_time, printable
+from simulator.trace.summary import OffloadSummary, run_conditions, summarise_offload
+from simulator.trace.trace import Run
+
+# Closer than this, the difference could well be noise: each side is a single run.
+_NOISE = 0.05
+
+
+@dataclass(frozen=True)
+class Side:
+    run: Run
+    name: str
+    summary: OffloadSummary
+
+    @property
+    def times(self) -> dict[str, float]:
+        """Nanoseconds of an average pass."""
+        totals = self.summary.totals
+        between = totals.stepping - totals.computing - totals.waiting
+        return {
+            name: self.summary.per_step(time)
+            for name, time in (
+                ("computing", totals.computing),
+                ("waiting", totals.waiting),
+                ("between layers", between),
+            )
+        }
+
+    @property
+    def time(self) -> float:
+        return self.summary.per_step(self.summary.totals.stepping)
+
+    @property
+    def loaded(self) -> float:
+        return self.summary.per_step(self.summary.totals.loaded)
+
+    @property
+    def copying(self) -> float:
+        routes = self.summary.totals.routes
+        return self.summary.per_step(
+            sum(time for (_, target), time in routes.items() if target in self.run.compute_tiers)
+        )
+
+
+class Comparison:
+    def __init__(self, first: Run, second: Run) -> None:
+        summaries = summarise_offload(first), summarise_offload(second)
+        if not all(summary.steps for summary in summaries):
+            raise InputError("These runs cannot be compared: one has no complete pass. Record it again.")
+        sizes = sorted(summary.model_bytes for summary in summaries)
+        # Engines count tied weights and padding a little differently, so a model is known by its name or its size.
+        names = [str(run.settings.get("model", "")).rpartition("/")[2] for run in (first, second)]
+        if not sizes[0] or (names[0] != names[1] and sizes[1] > 1.001 * sizes[0]):
+            found = " and ".join(
+                f"{printable(n, 40)} ({format_bytes(s.model_bytes)})" for n, s in zip(names, summaries, strict=True)
+            )
+            raise InputError(f"These runs cannot be compared: they are of different models, {found}.")
+        self.sides = [
+            Side(*side)
+            for side in zip((first, second), side_names([_traits(first), _traits(second)]), summaries, strict=True)
+        ]
+        self.faster, self.slower = sorted(self.sides, key=lambda side: side.time)
+        self.noun = "token" if all(summary.step_noun == "token" for summary in summaries) else "pass"
+
+    @property
+    def is_a_tie(self) -> bool:
+        return self.slower.time <= (1 + _NOISE) * self.faster.time
+
+    @property
+    def result(self) -> str:
+        times = f"{format_time(self.faster.time)} against {format_time(self.slower.time)} per {self.noun}"
+        if self.is_a_tie:
+            return f"They are about as fast: {times}."
+        return f"“{self.faster.name}” is {self.slower.time / max(1, self.faster.time):.2f}× as fast: {times}."
+
+    @property
+    def cause(self) -> str:
+        faster, slower = self.faster, self.slower
+        amounts = f"{format_bytes(faster.loaded)} against {format_bytes(slower.loaded)} per {self.noun}"
+        if self.is_a_tie:
+            return f"So small a gap may be noise. They bring in {amounts}."
+        saved = {name: slower.times[name] - time for name, time in faster.times.items()}
+        where = max(saved, key=saved.__getitem__)
+        less = format_time(saved[where])
+        lost = -saved["computing"]
+        price = f" But it computes {format_time(lost)} longer." * (lost > 0.15 * saved[where]) if lost > 0 else ""
+        if where == "between layers":
+            return f"It spends {less} less between layers, on work that is neither compute nor loading."
+        if where == "computing":
+            why = ": the other reads its mapped files as it computes" * bool(slower.summary.totals.mapped)
+            also = f" It also waits {format_time(max(0, saved['waiting']))} less." * (
+                saved["waiting"] > 0.2 * saved[where]
+            )
+            return f"It spends {less} less on computing{why}.{also}"
+        if (
+            faster.loaded < 0.95 * slower.loaded
+            and faster.copying - faster.times["waiting"] < slower.copying - faster.copying
+        ):
+            return f"It waits {less} less, because it brings in fewer bytes: {amounts}.{price}"
+        hidden = [max(0.0, side.copying - side.times["waiting"]) for side in (faster, slower)]
+        if hidden[0] - hidden[1] > saved[where] / 2:
+            return (
+                f"It waits {less} less, because {format_share(hidden[0] / faster.copying)} of its copying "
+                "overlaps other work.{price}"
+            )
+        return f"It waits {less} less, because it loads the weights faster: {amounts}."
+
+    @property
+    def caveat(self) -> str | None:
+        first, second = (side.summary for side in self.sides)
+        if (first.prompt, first.steps) != (second.prompt, second.steps):
+            return f"The runs differ in input or length, which also affects the time per {self.noun}."
+        return None
+
+
+def side_names(traits: Sequence[dict[str, str]]) -> list[str]:
+    """What sets each side apart: the first two traits that differ."""
+    differing = [key for key in traits[0] if traits[0][key] != traits[1][key]]
+    differing = differing[:1] if differing[:1] == ["engine"] else differing[:2]
+    return [
+        printable(", ".join(filter(None, map(each.__getitem__, differing))), 36) or fallback
+        for each, fallback in zip(traits, ("first run", "second run"), strict=True)
+    ]
+
+
+def _traits(run: Run) -> dict[str, str]:
+    capacities = {tier.kind: tier.capacity for tier in run.tiers.values()}
+    prefetch, link = run.setting("prefetch", int), run.setting("link", int)
+    return {
+        "engine": "Accelerate" if run.engine == "accelerate" else run.engine,
+        "policy": run.setting("policy", str) or "",
+        "prefetch": "on demand" if not prefetch else "prefetch" + f" {prefetch}" * (prefetch > 1),
+        **{
+            kind: f"{kind.upper()} {format_bytes(size)}" if (size := capacities.get(kind)) is not None else ""
+            for kind in ("gpu", "cpu")
+        },
+        "link": f"link {format_bytes(link)}/s" if link else "unpaced",
+        "dtype": run.setting("dtype", str) or "",
+        "device": next(iter(run_conditions(run)), ""),
+    }
+
+
+def require_same_kind(first: Run, second: Run) -> None:
+    kinds = ("offload", "pipeline")
+    if first.kind != second.kind or first.kind not in kinds:
+        found = (
+            f"both are {first.kind} runs"
+            if first.kind == second.kind
+            else f"one is {first.kind} and one is {second.kind}"
+        )
+        raise InputError(f"These runs cannot be compared: {found}. Give two {' runs, or two '.join(kinds)} runs.")

@@ -1,0 +1,73 @@
+import json
+
+import pytest
+
+import tracereel
+from scenes.compare import Compare
+from simulator.trace.comparison import Comparison
+from simulator.trace.events import Wait
+from simulator.trace.quantities import format_bytes, format_time
+from simulator.trace.replay import Replay
+from tests.commands import assert_bad_input
+from tests.lessons.screen import layout_faults, moments
+from tests.lessons.test_offload_fidelity import clipped
+from tests.trace import by_hand
+
+PAIRS = [("on_demand", "prefetched"), ("lru", "farthest"), ("accelerate", "toy"), ("fits", "killed")]
+
+
+@pytest.mark.parametrize("names", PAIRS)
+def test_both_runs_share_one_clock_and_one_scale_and_show_their_traces(recording, manim_config, names):
+    runs = [tracereel.read(recording(name)).run() for name in names]
+    scene, per_byte = Compare(*runs), []
+    assert scene.stage.storyboard.seconds <= 150
+    for beat, progress, screen in moments(scene, shares=(0.4,)):
+        assert layout_faults(screen, at_rest=progress is None) == []
+        shot = beat.shot
+        for side, run in enumerate(runs if shot.stage == "charts" else ()):
+            start, end = shot.windows[side]
+            now = min(end, start + shot.time(1 if progress is None else progress))
+            totals, lane = Replay(run).between(start, now), screen.items[side, "lane", "Compute"]
+            assert screen.items[side, "playhead"].left == pytest.approx(
+                lane.left + lane.width * (now - start) / shot.length
+            )
+            assert screen.text(side, "figure", "loaded") == format_bytes(totals.loaded)
+            assert screen.text(side, "figure", "waiting") == format_time(clipped(run.select(Wait), start, now))
+            if progress is None or not shot.lapse:
+                state, (tier,), blocks = Replay(run).at(now), run.compute_tiers, screen.named(side, "block")
+                assert {unit for block in blocks for unit in block.key[-1]} == {
+                    u for u in state.held[tier] if state.usable(u, tier)
+                }
+                per_byte += [block.width / sum(run.units[unit].bytes for unit in block.key[-1]) for block in blocks]
+    assert max(per_byte) == pytest.approx(min(per_byte), rel=1e-4)
+
+
+def test_the_cause_follows_the_timings(tmp_path):
+    def cause(changes):
+        slow = by_hand.read(tmp_path, changes | {"step": {"dur": 70}}).run()
+        comparison = Comparison(slow, by_hand.read(tmp_path).run())
+        assert comparison.result.startswith("“second run” is 1.40× as fast")
+        return comparison.cause
+
+    assert "20 ns less between layers" in cause({})
+    assert "20 ns less on computing" in cause({"run b": {"dur": 30}})
+    assert "waits 20 ns less, because it loads the weights faster" in cause({"wait": {"dur": 40}, "run b": {"t": 150}})
+    assert "about as fast" in Comparison(*[by_hand.read(tmp_path).run()] * 2).result
+
+
+def test_inspect_prints_both_and_names_the_overlap(cli, recording):
+    arguments = "inspect", recording("on_demand"), recording("prefetched")
+    text = cli(*arguments).stdout
+    assert all(words in text for words in ("on demand", "prefetch", "Time per token", "link paced to 1 GB/s"))
+    assert [run["steps"] for run in json.loads(cli(*arguments, "--json").stdout)["runs"]] == [5, 5]
+
+
+@pytest.mark.parametrize("command", ["inspect", "render"])
+@pytest.mark.parametrize(
+    ("other", "why"),
+    [("shuffled", "one is dataloader"), ("awkward_module", "different models"), ("failed", "no complete pass")],
+)
+def test_runs_that_cannot_be_compared_say_why(cli, recording, command, other, why):
+    result = cli(command, recording("toy"), recording(other))
+    result.stderr = result.stderr.partition("error:")[1] + result.stderr.partition("error:")[2]
+    assert_bad_input(result, "cannot be compared", why)

@@ -1,0 +1,105 @@
+"""One moment of a run, as lines for a terminal."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import islice
+
+from rich.text import Text
+
+from simulator.trace.quantities import counted, format_bytes, format_share, printable
+from simulator.trace.replay import State
+from simulator.trace.summary import run_conditions
+from simulator.trace.trace import Run
+
+_MOST_RANKS = 16
+_RANK_STYLES = ("cyan", "yellow", "green", "magenta")
+
+
+@dataclass(frozen=True)
+class View:
+    heading: str
+    rows: list[Text]
+    status: str
+
+
+def view_of(run: Run, state: State, width: int) -> View:
+    heading = " · ".join([printable(run.setting("model", str) or run.kind, 40), *run_conditions(run)])
+    rows, status = _VIEWS.get(run.kind, lambda *_: ([], "This kind of run has no live view."))(run, state, width)
+    return View(heading, rows, status)
+
+
+def _tier_bar(run: Run, state: State, name: str, scale: float) -> Text:
+    """Each unit to scale, with as much of its name as fits."""
+    tier, bar = run.tiers[name], Text(f"{printable(name, 6):<7}[")
+    running = {unit for compute in state.computes if compute.tier == name for unit in compute.units}
+    filled = drawn = 0
+    for index, (unit, holding) in enumerate(state.held[name].items()):
+        filled += holding.bytes
+        if cells := round(filled * scale) - drawn:
+            label = printable(unit.rpartition(".")[2])
+            mark, color = (
+                ("*", "green")
+                if unit in running
+                else ("~", "yellow")
+                if not holding.usable
+                else ("", ("cyan", "blue")[index % 2])
+            )
+            text = (mark + label if len(mark + label) < cells else mark).ljust(cells - 1, "=") + "|"
+            bar.append(text[:cells] if cells > 1 else mark or "=", color)
+            drawn += cells
+    room = max(drawn, min(round((tier.capacity or 0) * scale), round(sum(u.bytes for u in run.units.values()) * scale)))
+    limit = "" if tier.capacity is None else f" of {format_bytes(tier.capacity)}"
+    return bar.append(f"{'.' * (room - drawn)}] {format_bytes(filled)}{limit}")
+
+
+def _offload(run: Run, state: State, width: int) -> tuple[list[Text], str]:
+    scale = (width - 29) / max(1, sum(unit.bytes for unit in run.units.values()))
+    order = sorted(run.tiers, key=lambda name: ("gpu", "cpu", "disk").index(run.tiers[name].kind))
+    rows = [_tier_bar(run, state, name, scale) for name in order]
+    if state.waits:
+        rows.append(Text(f"waiting for {printable(state.waits[-1].unit)}  (~ being loaded)", "yellow"))
+    else:
+        rows.append(
+            Text(f"running {printable(state.computes[-1].module)}  (* computing)" if state.computes else "", "green")
+        )
+    if state.prompt or state.tokens:
+        rows.append(Text(printable((state.prompt[-width:] + "".join(state.tokens[-width:]))[-(width - 10) :])))
+    totals = state.totals
+    moved = f"{format_bytes(totals.loaded)} {'mapped' if totals.mapped > totals.copied else 'copied'}"
+    done = counted(state.steps_done, "token" if state.tokens or state.prompt else "pass")
+    return rows, f"{done} · {moved} · {format_share(totals.waiting_share)} of the time waiting"
+
+
+def _dataloader(run: Run, state: State, width: int) -> tuple[list[Text], str]:
+    if not state.epochs.all:
+        return [], "No epoch has begun."
+    epoch, rows = state.epochs.all[-1], []
+    latest = list(islice(reversed(epoch.batches.values()), 20 * _MOST_RANKS))
+    for rank in sorted(epoch.started)[:_MOST_RANKS]:
+        row, room = Text(), width - 9
+        for batch in (batch for batch in latest if batch.rank == rank):
+            numbers = [f"{sample}{'*' * (at in batch.padded)}" for at, sample in enumerate(batch.samples[: room // 2])]
+            text = f"[{' '.join(numbers)}] "
+            if len(text) > room and row:
+                break
+            row, room = (
+                Text(printable(text, room), _RANK_STYLES[rank % 4] if not row else "dim") + row,
+                room - len(text),
+            )
+            if room < 4:
+                break
+        rows.append(Text(f"rank {rank:<4}") + row)
+    if len(epoch.started) > _MOST_RANKS:
+        rows.append(Text(f"and {len(epoch.started) - _MOST_RANKS:,} more ranks", "dim"))
+    step = max((batch.step for batch in latest), default=0)
+    repeats = epoch.delivered - len(epoch.deliveries)
+    return (
+        rows,
+        f"epoch {epoch.number}, step {step:,} · {epoch.delivered:,} delivered · {repeats:,} repeated (* padding)",
+    )
+
+
+_VIEWS: dict[str, Callable[[Run, State, int], tuple[list[Text], str]]] = {
+    "offload": _offload,
+    "dataloader": _dataloader,
+}
