@@ -8,13 +8,13 @@ import termios
 import threading
 import time
 from contextlib import suppress
+from importlib import import_module
 
 import pyte
 import pytest
 
 from tests.commands import assert_bad_input
 from tests.recordings import ROOT
-from tracereel.cli import watch
 
 
 def screens_of(*arguments):
@@ -84,7 +84,7 @@ def test_a_growing_file_is_followed_to_its_end(cli, recording, tmp_path):
 
 
 def test_a_killed_run_is_given_up_on(cli, recording, monkeypatch):
-    monkeypatch.setattr(watch, "_PATIENCE", 0.1)
+    monkeypatch.setattr(import_module("tracereel.cli.watch"), "_PATIENCE", 0.1)
     assert "stopped growing" in cli("watch", recording("killed"), "--speed", 1000).stderr
 
 

@@ -61,9 +61,9 @@ class Loaders:
         return index
 
     def fetch(self, original: Callable[..., Any], iterator: Any) -> Any:
-        its_pass, began = self._passes.get(iterator), perf_counter_ns()
-        if its_pass is None:
+        if (its_pass := self._passes.get(iterator)) is None:
             return original(iterator)
+        began = its_pass.begin_step()
         before, waiting = its_pass.read, len(its_pass.fetched)
         if its_pass.loader.stream:
             its_pass.fetched.append([])
@@ -143,6 +143,7 @@ class Loaders:
 
         its_pass.step, batches = outer.skip_batches, original(outer)
         while True:
+            its_pass.begin_step()
             outer.slice_fn = note_slice
             try:
                 batch = next(batches)

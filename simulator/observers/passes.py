@@ -6,6 +6,7 @@ It is loaded while torch is still being imported, so it knows the libraries' cla
 from collections import deque
 from collections.abc import Callable, Sized
 from dataclasses import dataclass, field
+from time import perf_counter_ns
 from typing import Any
 
 from simulator.ranks.place import Place, process_group
@@ -53,8 +54,8 @@ class Observed:
             self.place = Place(self.strider.rank, self.strider.num_replicas)
         self.size = len(loader.dataset) if isinstance(loader.dataset, Sized) and not self.stream else None
         self._drawn = len(chain[-1]) if isinstance(chain[-1], Sized) and not self.stream else None
-        sharder = dispatcher or self.dealer
-        self.batch_size = getattr(self.dealer or chain[0], "batch_size", None)
+        sharder = self.dealer if dispatcher is None else dispatcher
+        self.batch_size = getattr(chain[0] if self.dealer is None else self.dealer, "batch_size", None)
         self.deal = "stride" if self.strider is not None else "none"
         if sharder is not None:
             self.deal = "split" if sharder.split_batches else "batches"
@@ -99,8 +100,11 @@ class Pass:
     looks_ahead: bool = False  # Accelerate fetches a batch before it hands over the one before
     fetched: deque[list[int]] = field(default_factory=deque)
 
-    def note(self, event_type: Callable[..., Any], since: int | None = None, ahead: int = 0, **fields: Any) -> None:
+    def begin_step(self) -> int:
         self.loader.journal.recording(self.epoch, self.step)
+        return perf_counter_ns()
+
+    def note(self, event_type: Callable[..., Any], since: int | None = None, ahead: int = 0, **fields: Any) -> None:
         self.loader.journal.note(event_type, since, epoch=self.epoch, step=self.step + ahead, **fields)
 
     def deliver(self, samples: list[int], places: tuple[int | None, int, list[int]] | None = None) -> None:

@@ -130,7 +130,13 @@ def test_the_plan_knows_that_cross_attention_is_cached_and_marian_computes_its_p
         for name, size in (("layers", 2), ("ffn_dim", 32), ("attention_heads", 2))
     }
     config = transformers.MarianConfig(
-        vocab_size=256, d_model=16, max_position_embeddings=64, pad_token_id=0, decoder_start_token_id=0, **sizes
+        vocab_size=256,
+        d_model=16,
+        max_position_embeddings=64,
+        pad_token_id=0,
+        decoder_start_token_id=0,
+        forced_eos_token_id=None,
+        **sizes,
     )
     folder = save_model(tmp_path / "marian", config, transformers.AutoModelForSeq2SeqLM)
     check_plan(cli, tmp_path, folder, "--gpu", smallest(folder))

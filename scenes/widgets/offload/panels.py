@@ -51,7 +51,7 @@ def text_so_far(cast: Cast, state: State) -> Picture:
         if given.strip():
             picture["text", index, "prompt"] = Label(given, x, y + index * _LEADING, Type.LABEL, theme.MUTED)
         if made.strip():
-            after = x + width_of(given, Type.LABEL)
+            after = x + width_of(given, Type.LABEL) + 2 * bool(given)
             picture["text", index, "made"] = Label(made, after, y + index * _LEADING, Type.LABEL, bold=True)
         start += len(line)
     return picture
