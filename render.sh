@@ -5,7 +5,7 @@ set -euo pipefail
 cd "$(dirname "$0")"
 source scripts/setup.sh
 
-lessons=(offload dataloader compare)
+lessons=(offload dataloader compare pipeline)
 
 # Sets `model` to GPT-2 with those budgets, or else to the toy, which chooses its own.
 choose_model() {
@@ -53,6 +53,13 @@ lesson_dataloader() {
     film dataloader/batches shard --samples 22 $four
     film dataloader/shuffled shard --samples 22 $four --shuffle --epochs 2
     film dataloader/dispatched shard --samples 24 $four --dispatch
+}
+
+lesson_pipeline() {
+    choose_model
+    local run=(pipeline "${model[@]}" --stages 4 --microbatches 8)
+    film pipeline/1f1b "${run[@]}"
+    film_both pipeline/schedules "--schedule gpipe" "--schedule 1f1b" "${run[@]}"
 }
 
 choice=offload

@@ -18,7 +18,7 @@ import tracereel
 from benchmarks.timing import race
 from simulator.devices.cuda import CudaGpu
 from simulator.devices.emulated import EmulatedGpu
-from simulator.offloading.journal import Journal
+from simulator.devices.journal import Journal
 from simulator.offloading.transformers_adapter import quiet_transformers
 from simulator.trace import events
 from simulator.trace.replay import Replay

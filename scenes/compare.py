@@ -2,11 +2,12 @@
 
 from scenes.lesson import Lesson, Stage
 from scenes.widgets.compare.offloads import OffloadsStage
+from scenes.widgets.compare.pipelines import PipelinesStage
 from simulator.trace.trace import Run
 
 
 def _stage(first: Run, second: Run) -> Stage:
-    return OffloadsStage(first, second)
+    return (PipelinesStage if first.kind == "pipeline" else OffloadsStage)(first, second)
 
 
 class Compare(Lesson):

@@ -6,6 +6,7 @@ import sys
 import time
 import warnings
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -22,6 +23,7 @@ from simulator.sharding.dealing import Rule
 from simulator.sharding.training import Training
 from tests.models import GPT2, SMOLLM2, arranged, generate, hub_folder, ids, llama_config, save_model
 from tests.offloading.nets import WIDTH, Borrows, HoldsTensorsItself, ReadsItsChildren, Tied, smallest_budget
+from tests.pipelining.stacks import run_plain_stack
 from tests.sharding.parts import Buckets
 
 ROOT = Path(__file__).parent.parent
@@ -156,6 +158,10 @@ def _trained(samples, batch_size, ranks, deal="batches", drop_last=False, even=T
     return lambda path: launch(work, ranks, trace=path)
 
 
+def _piped(stages, microbatches, schedule, rows=16, placement=None):
+    return lambda path: launch(partial(run_plain_stack, schedule, microbatches, rows, placement), stages, trace=path)
+
+
 def one_rank_of_eight(path):
     """No process group, a batch sampler of the user's own, and a loop that is left early."""
     loader = DataLoader(range(90), batch_sampler=Buckets([2, 5, 3] * 9))
@@ -203,4 +209,11 @@ LOADERS = {
     "crowd_dispatched": _trained(1000, 32, 8, "split", drop_last=True, dispatch=True, shuffle=True, epochs=2),
     "one_rank_of_eight": one_rank_of_eight,
 }
-RECORDINGS = OFFLOADS | LOADERS
+PIPELINES = {
+    "1f1b": _piped(4, 8, "1f1b"),
+    "gpipe": _piped(4, 8, "gpipe"),
+    "known_case": _piped(4, 2, "forward", rows=32, placement=[[0], [1, 2, 3], [4, 5], [6, 7]]),
+    "one_piece": _piped(2, 1, "gpipe"),
+    "long_pipe": _piped(8, 32, "1f1b", rows=45),
+}
+RECORDINGS = OFFLOADS | LOADERS | PIPELINES

@@ -17,15 +17,17 @@ if TYPE_CHECKING:
     from scenes.publishing.render import render
     from simulator.offloading.loading import load
     from simulator.offloading.modules import offload
+    from simulator.pipelining.pipeline import pipeline
     from simulator.ranks.recording import record
     from simulator.sharding.loader import shard
     from simulator.trace.reader import read
 
-__all__ = ["TracereelError", "__version__", "load", "offload", "read", "record", "render", "shard"]
+__all__ = ["TracereelError", "__version__", "load", "offload", "pipeline", "read", "record", "render", "shard"]
 
 _HOMES = {
     "load": "simulator.offloading.loading",
     "offload": "simulator.offloading.modules",
+    "pipeline": "simulator.pipelining.pipeline",
     "read": "simulator.trace.reader",
     "record": "simulator.ranks.recording",
     "render": "scenes.publishing.render",

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from scenes.widgets import theme
 from scenes.widgets.shapes import Box, Hatch, Label, Line, Picture
 from scenes.widgets.theme import KEY_Y, LEFT, MARGIN, RIGHT, Color, Type
-from scenes.widgets.typesetting import width_of
+from scenes.widgets.typesetting import first_fitting, width_of
 
 _LANE_GAP = 6
 _TIME_UNITS = (("s", 10**9), ("ms", 10**6), ("µs", 10**3), ("ns", 1))
@@ -21,6 +21,7 @@ class Bar:
     color: Color
     label: str = ""
     hatched: bool = False
+    short_label: str = ""
 
 
 @dataclass(frozen=True)
@@ -31,16 +32,17 @@ class Timeline:
     end: int
     top: float
     bottom: float
+    right: float = RIGHT
 
     def x(self, t: float) -> float:
-        return LEFT + (RIGHT - LEFT) * (min(max(t, self.start), self.end) - self.start) / (self.end - self.start)
+        return LEFT + (self.right - LEFT) * (min(max(t, self.start), self.end) - self.start) / (self.end - self.start)
 
     def draw(self, now: int) -> Picture:
         height = min(40.0, (self.bottom - self.top + _LANE_GAP) / len(self.lanes) - _LANE_GAP)
         tops = {lane: self.bottom - height - i * (height + _LANE_GAP) for i, lane in enumerate(reversed(self.lanes))}
         picture = self._axis()
         for lane, y in tops.items():
-            picture["lane", lane] = Box(LEFT, y, RIGHT - LEFT, height, theme.PANEL, radius=4, z=-1)
+            picture["lane", lane] = Box(LEFT, y, self.right - LEFT, height, theme.PANEL, radius=4, z=-1)
             picture["lane", lane, "label"] = Label(lane, MARGIN, y + height / 2, Type.SMALL + 2, theme.MUTED)
         for index, bar in enumerate(self.bars):
             if bar.start >= now:
@@ -54,9 +56,10 @@ class Timeline:
                 continue
             edge = theme.PANEL if self.x(bar.end) - x > 8 else None
             picture[name] = Box(x, y, width, height, bar.color, edge, stroke_width=1.5, radius=3 if edge else 0)
-            if bar.label and width_of(bar.label, Type.SMALL, bold=True) + 6 <= width:
+            label = first_fitting([bar.label, bar.short_label], self.x(bar.end) - x - 6, Type.SMALL, bold=True)
+            if label and width_of(label, Type.SMALL, bold=True) + 6 <= width:
                 picture[*name, "label"] = Label(
-                    bar.label, x + width / 2, y + height / 2, color=theme.INK, align=0.5, bold=True
+                    label, x + width / 2, y + height / 2, color=theme.INK, align=0.5, bold=True
                 )
         x = self.x(now)
         picture["playhead",] = Line(((x, min(tops.values()) - 6), (x, self.bottom + 6)), theme.TEXT, z=2)

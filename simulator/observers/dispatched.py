@@ -14,7 +14,7 @@ from torch import nn
 from simulator.devices.base import Device, Mark
 from simulator.devices.cuda import CudaGpu
 from simulator.devices.emulated import EmulatedGpu
-from simulator.offloading.journal import Journal
+from simulator.devices.journal import Journal
 from simulator.offloading.units import role_of
 from simulator.trace import events
 

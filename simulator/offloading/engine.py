@@ -12,9 +12,9 @@ import torch
 from torch import nn
 
 from simulator.devices.base import Device, Mark
+from simulator.devices.journal import Journal
 from simulator.errors import InputError
 from simulator.offloading.cache import Group
-from simulator.offloading.journal import Journal
 from simulator.offloading.lodging import RAISE_THE_BUDGET, refuse_backward
 from simulator.offloading.mover import CPU, DISK, GPU
 from simulator.offloading.planner import Plan

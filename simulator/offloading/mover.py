@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from simulator.devices.base import LINK_THREAD, Copies, Device, Mark, copy_on_host
-from simulator.offloading.journal import Journal
+from simulator.devices.journal import Journal
 from simulator.offloading.lodging import Lodging
 from simulator.offloading.units import Unit
 from simulator.trace import events

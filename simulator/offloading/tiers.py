@@ -9,8 +9,8 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from simulator.devices.base import Device, Mark
+from simulator.devices.journal import Journal
 from simulator.offloading.cache import Cache, Group, Order
-from simulator.offloading.journal import Journal
 from simulator.offloading.lodging import Lodging, refuse_write
 from simulator.offloading.mover import CPU, GPU, Mover, Shipment
 from simulator.offloading.placeholder import Lender, Placeholder

@@ -9,8 +9,8 @@ import torch
 from transformers import AutoTokenizer, PreTrainedModel, StoppingCriteria, StoppingCriteriaList
 
 from simulator.devices.base import Mark
+from simulator.devices.journal import Journal
 from simulator.offloading.engine import Engine, wrap_method
-from simulator.offloading.journal import Journal
 from simulator.offloading.transformers_adapter import quiet_transformers
 from simulator.trace import events
 

@@ -50,6 +50,7 @@ def launch(
     gpus: Sequence[int] = (),
     trace: str | Path | None = None,
     progress: Progress | None = None,
+    preload: Sequence[str] = (),
 ) -> list[T]:
     """Each rank's result of `work(device, progress)`, run in a process group: NCCL on `gpus`, or else gloo.
 
@@ -62,7 +63,7 @@ def launch(
         raise InputError(f"{ranks:,} processes are too many to start on one machine; the most is {MOST_RANKS}.")
     context = multiprocessing.get_context("forkserver")
     # Forked from a process that has imported torch, a rank starts in milliseconds.
-    context.set_forkserver_preload(["torch.distributed", "torch._dynamo"])
+    context.set_forkserver_preload(["torch.distributed", "torch._dynamo", *preload])
     with ExitStack() as stack:
         store = _loopback_store()
         if trace is not None:

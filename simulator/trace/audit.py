@@ -1,14 +1,25 @@
 """Checks that a run obeys the physics, so that no lesson shows something that cannot have happened."""
 
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain
+from operator import attrgetter
+from typing import Any
 
 from simulator.trace.events import Compute, Event, Evict, File, Module, Slot, Tier, Transfer, Unit, Wait
 from simulator.trace.loader_audit import LoaderAudit
 from simulator.trace.replay import Replay, State
+from simulator.trace.stages import PipelineAudit
 from simulator.trace.trace import Run
 
 Problem = tuple[str, str]
+_MOVES: dict[str, Callable[[Any], Any]] = {
+    "compute": lambda event: ("compute", event.module, event.tier, *event.units),
+    "copy": attrgetter("type", "unit", "src", "dst"),
+    "map": attrgetter("type", "unit", "src", "dst"),
+    "evict": attrgetter("type", "unit", "tier"),
+    "wait": attrgetter("type", "unit"),
+}
 
 
 @dataclass(frozen=True)
@@ -25,11 +36,21 @@ class Finding:
 def audit(run: Run) -> list[Finding]:
     findings = []
     declared: set[tuple[str, str]] = set()
-    loaders = LoaderAudit(run)
+    loaders, pipeline = LoaderAudit(run), PipelineAudit(run)
+    sound_names: set[Any] = set()
     for event, state in Replay(run).walk():
-        problems = [*_name_problems(run, event, declared)] or [*_physics_problems(run, event, state)]
-        problems += loaders.problems(event, state)
-        findings += [Finding(rule, event.line, message, rule != "over-budget") for rule, message in problems]
+        problems: list[Problem] = []
+        if event.type in _MOVES:
+            # The same few names come up in every pass, and need checking only once.
+            if (names := _MOVES[event.type](event)) not in sound_names:
+                problems += _name_problems(run, event, declared)
+                sound_names.update([] if problems else [names])
+            problems = problems or [*_physics_problems(run, event, state)]
+        else:
+            problems = [*_name_problems(run, event, declared)] or [*_physics_problems(run, event, state)]
+            problems += chain(loaders.problems(event, state), pipeline.problems(event, state.stages))
+        if problems:
+            findings += [Finding(rule, event.line, message, rule != "over-budget") for rule, message in problems]
     return findings
 
 
@@ -70,12 +91,12 @@ def _undeclared(kind: str, names: Iterable[str], known: Container[str]) -> Itera
     return (("undeclared", f"the {kind} {name} is never declared") for name in names if name not in known)
 
 
-def _physics_problems(run: Run, event: Event, state: State) -> Iterator[Problem]:
-    match event:
-        case Unit():
+def _physics_problems(run: Run, event: Any, state: State) -> Iterator[Problem]:
+    match event.type:
+        case "unit":
             for tier in filter(None, [event.home, *event.also_in]):
                 yield from _overrun(run, state, event.name, tier)
-        case Transfer():
+        case "copy" | "map":
             if not state.usable(event.unit, event.src):
                 yield "source", f"{event.unit} is copied from {event.src}, which does not hold it"
             if event.bytes != (size := run.units[event.unit].bytes):
@@ -85,14 +106,14 @@ def _physics_problems(run: Run, event: Event, state: State) -> Iterator[Problem]
                 yield from _collision(event, state)
             elif event.reason != "writeback":
                 yield "already-held", f"{event.unit} is copied to {event.dst}, which already holds it"
-        case Compute():
+        case "compute":
             its_own = [] if event.phase == "use" else run.modules[event.module].units
             for unit in dict.fromkeys([*event.units, *its_own]):
                 if not state.usable(unit, event.tier):
                     yield "residency", f"{event.module} runs in {event.tier} without {unit}"
-        case Slot():
+        case "slot":
             yield from _slot_overrun(run.tiers[event.tier], event, state)
-        case Evict():
+        case "evict":
             if event.unit not in state.held[event.tier]:
                 yield "not-held", f"{event.unit} is evicted from {event.tier}, which does not hold it"
             elif use := _use_of(event.unit, event.tier, state):

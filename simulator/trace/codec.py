@@ -15,7 +15,7 @@ from typing import Any, Literal, NamedTuple
 from simulator.trace.events import EVENT_TYPES, FORMAT, VERSION, Event
 
 try:
-    import orjson  # Writes a batch's sample numbers several times as fast.
+    import orjson  # Several times as fast at reading lines, and at writing a batch's sample numbers.
 except ImportError:
     orjson = None  # type: ignore[assignment]
 
@@ -122,15 +122,46 @@ def decode(record: dict[str, Any], line: int) -> Event | None:
         raise ValueError("the event has no 'type'")
     if event_type not in EVENT_TYPES:
         return None
-    values = {}
+    try:
+        event: Event | None = _decoder(event_type)(record, line)
+    except KeyError:
+        event = None
+    if event is None:
+        for name, kind, default in _fields(event_type):
+            if name in record and not kind.accepts(record[name]):
+                raise ValueError(f"'{name}' of a {event_type} event must be {kind.wanted}, not {record[name]!r:.40}")
+            if name not in record and default is dataclasses.MISSING:
+                raise ValueError(f"the {event_type} event has no '{name}'")
+    return event
+
+
+@functools.cache
+def _decoder(event_type: str) -> Any:
+    """Compiled, as `dataclasses` compiles `__init__`: a loop over the fields is far slower. None if invalid."""
+    inline = {
+        id(_SCALARS[int]): f"type(v) is int and 0 <= v <= {_LARGEST_INTEGER}",
+        id(_SCALARS[str]): "type(v) is str",
+    }
+    names: dict[str, Any] = {"cls": EVENT_TYPES[event_type], "new": object.__new__}
+    body = ["event = new(cls)", "event.line = line"]
     for name, kind, default in _fields(event_type):
-        if name in record:
-            values[name] = value = record[name]
-            if not kind.accepts(value):
-                raise ValueError(f"'{name}' of a {event_type} event must be {kind.wanted}, not {value!r:.40}")
-        elif default is dataclasses.MISSING:
-            raise ValueError(f"the {event_type} event has no '{name}'")
-    return EVENT_TYPES[event_type](**values, line=line)
+        names[f"accepts_{name}"] = kind.accepts
+        body.append(
+            f"v = record[{name!r}]" if default is dataclasses.MISSING else f"v = record.get({name!r}, {default!r})"
+        )
+        body += [f"if not ({inline.get(id(kind), f'accepts_{name}(v)')}): return None", f"event.{name} = v"]
+    exec("\n    ".join(["def decode(record, line):", *body, "return event"]), names)
+    return names["decode"]
+
+
+def loads(line: bytes) -> Any:
+    """orjson is stricter than `json`, which therefore has the last word."""
+    if orjson is not None:
+        try:
+            return orjson.loads(line)
+        except ValueError:
+            pass
+    return json.loads(line.decode(errors="surrogatepass"))
 
 
 def json_schema() -> dict[str, Any]:

@@ -242,6 +242,76 @@ class AllReduce(Span):
 
 
 @dataclass(slots=True, kw_only=True)
+class Stage(Event):
+    """This rank's layers and each one's bytes. The totals count a tied weight once."""
+
+    type = "stage"
+    layers: list[str]
+    sizes: list[int]
+    bytes: int
+    parameters: int
+    trainable: int
+
+
+@dataclass(slots=True, kw_only=True)
+class Cut(Event):
+    """A step's batch is cut into micro-batches with these numbers of real rows. Shorter ones are padded."""
+
+    type = "cut"
+    step: int
+    sizes: list[int]
+    schedule: str
+
+
+@dataclass(slots=True, kw_only=True)
+class Work(Span):
+    """This stage's pass over a micro-batch, which took `cpu` nanoseconds of CPU time.
+
+    A forward pass leaves `kept` bytes of activations, until its backward pass ends.
+    """
+
+    type = "work"
+    step: int
+    microbatch: int
+    phase: Literal["forward", "backward"]
+    cpu: int
+    kept: int = 0
+
+
+@dataclass(slots=True, kw_only=True)
+class Send(Event):
+    """This stage hands over a pass's result, to be sent to stage `peer`."""
+
+    type = "send"
+    step: int
+    microbatch: int
+    phase: Literal["forward", "backward"]
+    peer: int
+    bytes: int
+
+
+@dataclass(slots=True, kw_only=True)
+class Receive(Span):
+    """This stage waits for a pass's input from stage `peer`, and has it at the end."""
+
+    type = "receive"
+    step: int
+    microbatch: int
+    phase: Literal["forward", "backward"]
+    peer: int
+    bytes: int
+
+
+@dataclass(slots=True, kw_only=True)
+class Tie(Span):
+    """This stage's part in summing the gradient of a weight that several stages hold."""
+
+    type = "tie"
+    step: int
+    bytes: int
+
+
+@dataclass(slots=True, kw_only=True)
 class Clock(Event):
     """This rank's clock started `offset` after the recording's, give or take `uncertainty`. Its times include that."""
 

@@ -11,7 +11,16 @@ from simulator.trace.summary import run_conditions
 from simulator.trace.trace import Run, Trace
 
 Record = dict[str, Any]
-_DECLARATIONS = (events.RunStart, events.Tier, events.Unit, events.Module, events.File, events.Sync, events.End)
+_DECLARATIONS = (
+    events.RunStart,
+    events.Tier,
+    events.Unit,
+    events.Module,
+    events.File,
+    events.Stage,
+    events.Sync,
+    events.End,
+)
 _LONGEST_LIST = 64
 
 
@@ -58,6 +67,10 @@ def _lane_and_name(event: Event) -> tuple[str, str]:
             return "steps", f"step {event.index}"
         case events.Batch() | events.Read() | events.Broadcast() | events.AllReduce():
             return event.type, f"{event.type} of step {event.step}"
+        case events.Work():
+            return "compute", f"{event.phase} {event.microbatch}"
+        case events.Send() | events.Receive():
+            return event.type, f"{event.type} {event.phase} {event.microbatch}"
     return event.type, event.type
 
 
@@ -84,13 +97,17 @@ def _details(event: Event) -> Record:
 
 
 def _levels(run: Run, state: State, rank: int) -> dict[str, int]:
+    if run.kind == "pipeline":
+        return {"activations": state.stages.held_bytes(rank)}
     return {f"{tier} memory": state.used[tier] for tier in run.tiers}
 
 
 def _counters(run: Run, processes: dict[tuple[int, int], int]) -> Iterator[Record]:
     replay, shown = Replay(run), dict[tuple[int, str], int]()
-    changes = (event for event in run.events if isinstance(event, events.Unit | events.Transfer | events.Evict))
-    for t, rank in dict.fromkeys((event.t, event.rank) for event in changes):
+    changes = [
+        (event.t, event.rank) for event in run.events if isinstance(event, events.Unit | events.Transfer | events.Evict)
+    ]
+    for t, rank in sorted({*changes, *((work.end, work.rank) for work in run.select(events.Work))}):
         for name, value in _levels(run, replay.at(t), rank).items():
             if shown.get((rank, name)) != value:
                 shown[rank, name] = value

@@ -1,7 +1,6 @@
 """Reads a trace file: whole, cut short by a kill, or still growing."""
 
 import gc
-import json
 import os
 import zlib
 from collections.abc import Iterator
@@ -10,7 +9,7 @@ from operator import attrgetter
 from typing import Any, BinaryIO
 
 from simulator.errors import InputError
-from simulator.trace.codec import decode
+from simulator.trace.codec import decode, loads
 from simulator.trace.events import FORMAT, VERSION, Clock, End, Event, RunStart, Sync
 from simulator.trace.quantities import format_bytes
 from simulator.trace.trace import Status, Trace
@@ -24,13 +23,12 @@ TIGHTEST_PACKING = 200
 CHUNK = 2**20
 _GZIP_MAGIC = b"\x1f\x8b"
 _BOM = b"\xef\xbb\xbf"
-_loads = json.JSONDecoder().decode
 
 
 def read(path: str | os.PathLike[str]) -> Trace:
     """The trace at `path`, plain or gzipped. An unfinished one is read up to its last `sync`."""
     parser = Parser(os.fspath(path))
-    with opened(parser.name) as file, _without_collection():
+    with opened(parser.name) as file, without_collection():
         if os.fstat(file.fileno()).st_size > LARGEST_TRACE:
             raise _too_large(parser.name)
         while chunk := file.read(CHUNK):
@@ -48,7 +46,7 @@ def opened(name: str) -> Iterator[BinaryIO]:
 
 
 @contextmanager
-def _without_collection() -> Iterator[None]:
+def without_collection() -> Iterator[None]:
     """Events hold no cycles, and looking for some among a million of them would double the time."""
     enabled = gc.isenabled()
     gc.disable()
@@ -133,7 +131,7 @@ class Parser:
         if len(line) > LONGEST_LINE:
             raise self._too_long(self._line)
         try:
-            record = _loads(line.removeprefix(_BOM).decode(errors="surrogatepass"))
+            record = loads(line.removeprefix(_BOM))
             if type(record) is not dict:
                 raise ValueError
         except RecursionError:
@@ -142,11 +140,7 @@ class Parser:
             if not line.removeprefix(_BOM).strip() or (may_be_cut and self.header is not None):
                 return
             raise self._not_a_trace() if self.header is None else self._damaged("it is not a JSON object") from None
-        if (
-            len(line) > 2 * DEEPEST_NESTING
-            and line.count(b"[") + line.count(b"{") > DEEPEST_NESTING
-            and _depth(record) > DEEPEST_NESTING
-        ):
+        if line.count(b"[") + line.count(b"{") > DEEPEST_NESTING and _depth(record) > DEEPEST_NESTING:
             raise self._too_deep()
         if self.header is None:
             self.header = self._checked_header(record)

@@ -4,9 +4,11 @@ import heapq
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
-from simulator.trace.events import Compute, Copy, Event, Evict, Prompt, Slot, Span, Step, Transfer, Unit, Wait
+from simulator.trace.events import Compute, Event, Prompt, Slot, Span, Step, Transfer, Unit, Wait
 from simulator.trace.ledger import Epochs, LoaderEvent
+from simulator.trace.stages import Stages
 from simulator.trace.trace import Run
 
 Route = tuple[str, str]
@@ -80,6 +82,7 @@ class State:
     tokens: list[str] = field(default_factory=list)
     totals: Totals = field(default_factory=Totals)
     epochs: Epochs = field(default_factory=Epochs)
+    stages: Stages = field(default_factory=Stages)
 
     def residents(self, tier: str) -> list[str]:
         """The units that live in the tier: not those that pass through it, nor those in its cache."""
@@ -134,78 +137,95 @@ class Replay:
         self._open: list[tuple[int, int, Span]] = []
 
     def _advance(self, t: int) -> None:
-        while self._open and self._open[0][0] <= t:
-            end, _, span = heapq.heappop(self._open)
+        spans = self._open
+        while spans and spans[0][0] <= t:
+            end, _, span = heapq.heappop(spans)
             self._pass_time(end)
             self._finish(span)
         self._pass_time(t)
 
     def _pass_time(self, t: int) -> None:
-        state, elapsed = self.state, t - self.state.t
-        state.t = t
+        state = self.state
+        if not (elapsed := t - state.t):
+            return
+        state.t, totals = t, state.totals
         if state.steps:
-            state.totals.stepping += elapsed
+            totals.stepping += elapsed
         # A parent's span stays open while its child waits; that time is waiting, and only once.
         if state.waits:
-            state.totals.waiting += elapsed
+            totals.waiting += elapsed
         elif state.computes:
-            state.totals.computing += elapsed
-        for route in {(transfer.src, transfer.dst) for transfer in state.transfers if transfer.reason != "place"}:
-            state.totals.routes[route] += elapsed
+            totals.computing += elapsed
+        if state.transfers:
+            for route in {(each.src, each.dst) for each in state.transfers if each.reason != "place"}:
+                totals.routes[route] += elapsed
 
     def _apply_next(self) -> None:
-        state, event = self.state, self.run.events[self._next]
+        # Matching on the type's name is several times as quick as on its class.
+        state = self.state
+        event: Any = self.run.events[self._next]
         self._next += 1
-        if isinstance(event, LoaderEvent):
-            state.epochs.enter(event)
-            return
-        if isinstance(event, Span):
-            heapq.heappush(self._open, (event.end, self._next, event))
-        match event:
-            case Compute():
+        match event.type:
+            case "compute":
                 state.computes.append(event)
-            case Transfer():
+            case "copy" | "map":
                 state.transfers.append(event)
                 self._hold(event.unit, event.dst, Holding(event.bytes, event, False, event.offset))
-            case Evict():
-                self._drop(event.unit, event.tier)
-            case Wait():
+            case "evict":
+                return self._drop(event.unit, event.tier)
+            case "wait":
                 state.waits.append(event)
-            case Step():
+            case "step":
                 state.steps.append(event)
-            case Unit():
-                for tier in filter(None, [event.home, *event.also_in]):
-                    on_gpu = tier in self.run.tiers and self.run.tiers[tier].kind == "gpu"
-                    self._hold(event.name, tier, Holding(event.bytes, None, True, event.offset if on_gpu else None))
-            case Slot():
-                state.slots.append(event)
-            case Prompt():
-                state.prompt, state.tokens = event.text, []
+            case "work":
+                state.stages.running[event.rank] = event
+            case _:
+                return self._declare(event)
+        return heapq.heappush(self._open, (event.t + event.dur, self._next, event))
 
-    def _finish(self, span: Span) -> None:
+    def _declare(self, event: Event) -> None:
         state = self.state
-        match span:
-            case Compute():
+        if isinstance(event, LoaderEvent):
+            state.epochs.enter(event)
+        elif isinstance(event, Unit):
+            for tier in filter(None, [event.home, *event.also_in]):
+                on_gpu = tier in self.run.tiers and self.run.tiers[tier].kind == "gpu"
+                self._hold(event.name, tier, Holding(event.bytes, None, True, event.offset if on_gpu else None))
+        elif isinstance(event, Slot):
+            state.slots.append(event)
+        elif isinstance(event, Prompt):
+            state.prompt, state.tokens = event.text, []
+
+    def _finish(self, span: Any) -> None:
+        state = self.state
+        match span.type:
+            case "compute":
                 state.computes.remove(span)
-            case Wait():
+            case "wait":
                 state.waits.remove(span)
-            case Transfer():
+            case "copy" | "map":
                 state.transfers.remove(span)
                 holding = state.held[span.dst].get(span.unit)
                 if holding is not None and holding.transfer is span:
                     holding.usable = True
-                if isinstance(span, Copy) and span.reason != "place":
-                    if span.dst in self.run.compute_tiers:
-                        state.totals.copied += span.bytes
-                    elif span.src in self.run.compute_tiers:
-                        state.totals.copied_back += span.bytes
-                elif span.reason != "place" and span.dst in self.run.compute_tiers:
-                    state.totals.mapped += span.bytes
-            case Step():
+                if span.reason != "place":
+                    self._count(span)
+            case "step":
                 state.steps.remove(span)
                 state.steps_done += 1
                 if span.token is not None:
                     state.tokens.append(span.token)
+            case "work":
+                state.stages.finish(span)
+
+    def _count(self, transfer: Transfer) -> None:
+        totals, computing = self.state.totals, self.run.compute_tiers
+        if transfer.type == "map":
+            totals.mapped += transfer.bytes * (transfer.dst in computing)
+        elif transfer.dst in computing:
+            totals.copied += transfer.bytes
+        elif transfer.src in computing:
+            totals.copied_back += transfer.bytes
 
     def _hold(self, unit: str, tier: str, holding: Holding) -> None:
         self._drop(unit, tier)

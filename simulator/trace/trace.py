@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any, Literal, TypeVar
 
 from simulator.errors import InputError
-from simulator.trace.events import Clock, Compute, End, Event, Module, RunStart, Span, Tier, Unit
+from simulator.trace.events import EVENT_TYPES, Clock, Compute, End, Event, Module, RunStart, Span, Tier, Unit
 from simulator.trace.quantities import ranks_named
 
 E = TypeVar("E", bound=Event)
@@ -23,12 +23,14 @@ class Run:
     settings: dict[str, Any]
     status: Status
     events: list[Event]
+    clock_error: int = 0  # by how much two ranks' times may disagree
 
     def __repr__(self) -> str:
         return f"<Run {self.id}: {self.kind}, {len(self.events)} events>"
 
     def select(self, event_type: type[E]) -> list[E]:
-        return [event for event in self.events if isinstance(event, event_type)]
+        wanted = {kind for kind in EVENT_TYPES.values() if issubclass(kind, event_type)}
+        return [event for event in self.events if type(event) in wanted]  # type: ignore[misc]
 
     def setting(self, name: str, kind: type[T]) -> T | None:
         """Settings are free-form, so one of another type counts as absent."""
@@ -78,9 +80,10 @@ class Trace:
         for event in self.events:
             if not isinstance(event, Clock):
                 events.setdefault(event.run, []).append(event)
+        error = 2 * max((event.uncertainty for event in self.events if isinstance(event, Clock)), default=0)
         starts = {event.run: event for event in self.events if isinstance(event, RunStart)}
         return [
-            Run(id, start.kind, start.engine, start.settings, self.status, events[id])
+            Run(id, start.kind, start.engine, start.settings, self.status, events[id], error)
             for id, start in sorted(starts.items())
         ]
 

@@ -12,6 +12,7 @@ from tracereel.cli.doctor import doctor
 from tracereel.cli.export import export
 from tracereel.cli.inspect import inspect
 from tracereel.cli.offload import offload
+from tracereel.cli.pipeline import pipeline
 from tracereel.cli.plan import plan
 from tracereel.cli.record import record
 from tracereel.cli.render import render
@@ -27,7 +28,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (offload, plan, shard, record, inspect, watch, export, render, doctor):
+for command in (offload, plan, shard, pipeline, record, inspect, watch, export, render, doctor):
     app.command(context_settings={"allow_interspersed_args": command is not record})(command)
 
 

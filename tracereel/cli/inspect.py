@@ -8,16 +8,21 @@ from typing import Any
 from simulator.errors import RunError
 from simulator.trace.audit import Finding, audit, violations
 from simulator.trace.quantities import counted
-from simulator.trace.reader import read
+from simulator.trace.reader import read, without_collection
 from simulator.trace.trace import Run, Trace
 from tracereel.cli.comparison_report import report_comparison
 from tracereel.cli.ledger_report import ledger_figures, print_ledgers
 from tracereel.cli.offload_report import offload_figures, print_offload
 from tracereel.cli.options import AsJson, OtherTrace, TraceInput
+from tracereel.cli.pipeline_report import pipeline_figures, print_pipeline
 from tracereel.cli.terminal import complain, say
 
 _MOST_FINDINGS = 10
-_REPORTS = {"offload": (offload_figures, print_offload), "dataloader": (ledger_figures, print_ledgers)}
+_REPORTS = {
+    "offload": (offload_figures, print_offload),
+    "dataloader": (ledger_figures, print_ledgers),
+    "pipeline": (pipeline_figures, print_pipeline),
+}
 
 
 def inspect(
@@ -27,7 +32,8 @@ def inspect(
 ) -> None:
     """Summarise a trace and audit its physics, or compare two."""
     if other is None:
-        report(read(trace), as_json)
+        with without_collection():
+            report(read(trace), as_json)
         return
     traces = read(trace), read(other)
     for each in traces:

@@ -99,7 +99,28 @@ def _dataloader(run: Run, state: State, width: int) -> tuple[list[Text], str]:
     )
 
 
+def _pipeline(run: Run, state: State, width: int) -> tuple[list[Text], str]:
+    stages, rows = state.stages, []
+    scale = (width - 45) / max(1, *stages.peak_bytes.values(), 0)
+    for stage in range(min(run.rank_count, _MOST_RANKS)):
+        work, held = stages.running.get(stage), stages.held_bytes(stage)
+        doing = (
+            Text(f"{'idle':<14}", "dim")
+            if work is None
+            else Text(f"{work.phase} {work.microbatch}".ljust(14), "green" if work.phase == "forward" else "magenta")
+        )
+        rows.append(
+            Text(f"stage {stage:<3}")
+            + doing
+            + Text("=" * round(held * scale), "yellow")
+            + Text(f" {format_bytes(held)} held")
+        )
+    peak = format_bytes(max(stages.peak_bytes.values(), default=0))
+    return rows, f"{counted(len(stages.done), 'pass')} done · at most {peak} of activations on a stage"
+
+
 _VIEWS: dict[str, Callable[[Run, State, int], tuple[list[Text], str]]] = {
     "offload": _offload,
     "dataloader": _dataloader,
+    "pipeline": _pipeline,
 }

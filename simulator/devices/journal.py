@@ -1,4 +1,4 @@
-"""Notes what one model does, cheaply, and writes it to the active recording between forward passes."""
+"""Notes what one model, stage or table does, cheaply, and writes it to the active recording between steps."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -11,10 +11,15 @@ from simulator.trace.recording import Recorder, active_recorder
 
 class Journal:
     def __init__(
-        self, device: Device, describe: Callable[[], Iterable[Event]], unnoted_since: Callable[[], int | None]
+        self,
+        device: Device,
+        describe: Callable[[], Iterable[Event]],
+        unnoted_since: Callable[[], int | None],
+        likeness: str | None = None,
     ) -> None:
         """`describe` introduces the model, as it stands, to a recording. `unnoted_since` dates the copies under way."""
         self._unnoted_since = unnoted_since
+        self._likeness = likeness  # which ranks share the run; see `Recorder.join_run`
         self._device = device
         self._describe = describe
         self._recorder: Recorder | None = None
@@ -63,7 +68,10 @@ class Journal:
         if recorder is None:
             return
         if recorder is not self._introduced_to:
-            self._introduced_to, self._run = recorder, recorder.new_run()
+            self._introduced_to = recorder
+            self._run = (
+                recorder.new_run() if self._likeness is None else recorder.join_run(self._likeness, recorder.rank)
+            )
             events, now = list(self._describe()), recorder.now()
             for event in events:
                 event.t, event.run, event.rank = now, self._run, recorder.rank

@@ -1,0 +1,72 @@
+"""Two pipeline runs, one above the other, each with its stages' activations beside its chart."""
+
+import functools
+
+from scenes.storyboards.beats import Beat
+from scenes.storyboards.pipeline import Shot, pipelines_storyboard, shown_stages
+from scenes.widgets import theme
+from scenes.widgets.key import key
+from scenes.widgets.pipeline.chart import ACTIVATIONS, chart_meanings, lane_of, stage_timeline
+from scenes.widgets.shapes import Box, Label, Picture, dimmed, within
+from scenes.widgets.theme import MARGIN, RIGHT, Type
+from scenes.widgets.timeline import Timeline, speed
+from simulator.trace.comparison import side_names
+from simulator.trace.quantities import format_bytes
+from simulator.trace.replay import Replay
+from simulator.trace.schedule import chart_traits, compared_charts
+from simulator.trace.stages import Stages
+from simulator.trace.trace import Run
+
+_TOPS = (146, 522)
+_CHART_RIGHT, _PILES_LEFT, _PILES_ROOM = 1330, 1400, 330
+
+
+class PipelinesStage:
+    def __init__(self, first: Run, second: Run) -> None:
+        self.charts = compared_charts(first, second)
+        self._names = side_names([chart_traits(chart) for chart in self.charts])
+        self.storyboard = pipelines_storyboard(self.charts, self._names)
+        self._replays = [Replay(chart.timed) for chart in self.charts]
+        self._length = max(chart.length for chart in self.charts)
+        self._timeline = functools.cache(self._timeline_of)
+
+    def draw(self, beat: Beat[Shot], elapsed: float) -> Picture:
+        shot = beat.shot
+        picture = speed(shot.slowdown, shot.lapse) | key(list(chart_meanings(self.charts, shot)))
+        for side, top in enumerate(_TOPS):
+            # The runs play one after the other.
+            now = shot.time(beat.progress(elapsed)) if shot.focus in (None, side) else self._length * (side == 0)
+            drawn = self._timeline(side, shot.idle).draw(now)
+            drawn["name",] = Label(self._names[side], MARGIN, top, Type.CAPTION, bold=True)
+            if shot.piles:
+                drawn |= self._piles(side, self._replays[side].at(now).stages, drawn)
+            picture |= within(side, drawn if shot.focus in (None, side) else dimmed(drawn))
+        return picture
+
+    def _timeline_of(self, side: int, idle: bool) -> Timeline:
+        top = _TOPS[side] + 40
+        return stage_timeline(
+            self.charts[side], idle, self._length, top, top + min(264, 46 * len(self.charts[side].stages)), _CHART_RIGHT
+        )
+
+    def _piles(self, side: int, state: Stages, chart: Picture) -> Picture:
+        scale = _PILES_ROOM / max(1, *(each.peak for each in self.charts))
+        picture: Picture = {
+            ("piles",): Label("activations", _PILES_LEFT, _TOPS[side] + 12, Type.SMALL + 2, theme.MUTED)
+        }
+        picture["piles", "most"] = Label("at most", RIGHT, _TOPS[side] + 12, Type.SMALL + 2, theme.MUTED, align=1)
+        for stage in shown_stages(self.charts[side]):
+            lane, x = chart["lane", lane_of(stage)], float(_PILES_LEFT)
+            assert isinstance(lane, Box)
+            peak = state.peak_bytes[stage]
+            picture["peak", stage] = Box(x, lane.y, peak * scale, lane.height, None, ACTIVATIONS, 1.5, radius=3)
+            picture["peak", stage, "label"] = Label(
+                format_bytes(peak), RIGHT, lane.centre[1], color=ACTIVATIONS, align=1, bold=True
+            )
+            for (_, microbatch), size in state.held[stage].items():
+                edge = theme.PANEL if size * scale > 5 else None
+                picture["pile", stage, microbatch] = Box(
+                    x, lane.y, size * scale, lane.height, ACTIVATIONS, edge, radius=3, z=1
+                )
+                x += size * scale
+        return picture

@@ -1,0 +1,148 @@
+"""One process's stage. torch passes only flat tuples of tensors between stages, so structures are packed here."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.pipelining import PipelineStage
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from simulator.devices.base import Device, Mark
+from simulator.devices.journal import Journal
+from simulator.trace import events
+
+Tensors = tuple[torch.Tensor, ...]
+
+
+@dataclass(frozen=True)
+class Packing:
+    """A structure without its tensors. Its other leaves are the same in every micro-batch."""
+
+    shape: Any
+    constants: list[Any]
+    is_tensor: list[bool]
+
+    @classmethod
+    def of(cls, value: Any) -> "Packing":
+        leaves, shape = tree_flatten(value)
+        is_tensor = [isinstance(leaf, torch.Tensor) for leaf in leaves]
+        return cls(shape, [None if tensor else leaf for leaf, tensor in zip(leaves, is_tensor, strict=True)], is_tensor)
+
+    def unpack(self, tensors: Tensors) -> Any:
+        remaining = iter(tensors)
+        return tree_unflatten(
+            [next(remaining) if t else c for c, t in zip(self.constants, self.is_tensor, strict=True)], self.shape
+        )
+
+
+def packed(value: Any) -> Tensors:
+    """torch expects a gradient for every floating tensor that it sends, even one from frozen layers."""
+    tensors = (leaf.contiguous() for leaf in tree_flatten(value)[0] if isinstance(leaf, torch.Tensor))
+    wanted = torch.is_grad_enabled()
+    return tuple(
+        t.detach().requires_grad_() if wanted and t.is_floating_point() and not t.requires_grad else t for t in tensors
+    )
+
+
+class StageModule(nn.Module):
+    """The first stage takes its input from `feed`, and the last hands its output to `finish`."""
+
+    def __init__(self, layers: nn.Sequential, arriving: Packing | None, is_last: bool) -> None:
+        super().__init__()
+        self.layers, self.arriving, self.is_last = layers, arriving, is_last
+        self.microbatch = 0
+        self.feed: Callable[[int], Any]
+        self.finish: Callable[[int, Any], torch.Tensor]
+
+    def forward(self, *tensors: torch.Tensor) -> Tensors:
+        output = self.layers(self.feed(self.microbatch) if self.arriving is None else self.arriving.unpack(tensors))
+        results = list(packed(self.finish(self.microbatch, output) if self.is_last else output))
+        # An input that the layers did not use must still get a gradient, of zeros, to send back.
+        first = next((index for index, result in enumerate(results) if result.requires_grad), None)
+        for tensor in tensors if first is not None and len(tensors) > 1 else ():
+            if tensor.requires_grad and first is not None:
+                results[first] = results[first] + tensor.reshape(-1)[:0].sum().to(results[first].dtype)
+        return tuple(results)
+
+
+class RecordedStage(PipelineStage):
+    """Notes each item where torch's schedule executes it."""
+
+    def attach(self, journal: Journal, clock: Device) -> None:
+        self.step = 0
+        self._journal, self._clock = journal, clock
+        self._posted: dict[tuple[str, int], tuple[Mark, int]] = {}
+        self._weights = {
+            tensor.untyped_storage().data_ptr() for tensor in (*self.submod.parameters(), *self.submod.buffers())
+        }
+
+    def forward_one_chunk(self, fwd_chunk_id: int, *args: Any, **kwargs: Any) -> Any:
+        self.submod.microbatch = fwd_chunk_id  # type: ignore[assignment]
+        with self._working("forward", fwd_chunk_id):
+            return super().forward_one_chunk(fwd_chunk_id, *args, **kwargs)
+
+    def backward_one_chunk(self, bwd_chunk_id: int, *args: Any, **kwargs: Any) -> Any:
+        with self._working("backward", bwd_chunk_id) if self.has_backward else nullcontext():
+            return super().backward_one_chunk(bwd_chunk_id, *args, **kwargs)
+
+    def get_fwd_recv_ops(self, fwd_chunk_id: int) -> Any:
+        return self._receiving("forward", fwd_chunk_id, super().get_fwd_recv_ops(fwd_chunk_id))
+
+    def get_bwd_recv_ops(self, bwd_chunk_id: int) -> Any:
+        return self._receiving("backward", bwd_chunk_id, super().get_bwd_recv_ops(bwd_chunk_id))
+
+    def get_fwd_send_ops(self, fwd_chunk_id: int) -> Any:
+        return self._sending("forward", fwd_chunk_id, super().get_fwd_send_ops(fwd_chunk_id))
+
+    def get_bwd_send_ops(self, bwd_chunk_id: int) -> Any:
+        return self._sending("backward", bwd_chunk_id, super().get_bwd_send_ops(bwd_chunk_id))
+
+    def _sending(self, phase: str, microbatch: int, operations: Any) -> Any:
+        if operations and self._journal.recording:
+            peer, size = (
+                self.stage_index + (1 if phase == "forward" else -1),
+                sum(op.tensor.nbytes for op in operations),
+            )
+            self._journal.note(
+                events.Send,
+                self._clock.mark(),
+                step=self.step,
+                microbatch=microbatch,
+                phase=phase,
+                peer=peer,
+                bytes=size,
+            )
+        return operations
+
+    def _receiving(self, phase: str, microbatch: int, operations: Any) -> Any:
+        if operations and self._journal.recording:
+            self._posted[phase, microbatch] = self._clock.mark(), sum(op.tensor.nbytes for op in operations)
+        return operations
+
+    @contextmanager
+    def _working(self, phase: str, microbatch: int) -> Iterator[None]:
+        if not self._journal.recording:
+            yield
+            return
+        saved: dict[int, int] = {}
+
+        def keep(tensor: torch.Tensor) -> torch.Tensor:
+            if tensor.layout == torch.strided:
+                storage = tensor.untyped_storage()
+                saved[storage.data_ptr()] = storage.nbytes()
+            return tensor.detach()
+
+        item = {"step": self.step, "microbatch": microbatch, "phase": phase}
+        start, cpu = self._clock.mark(), time.thread_time_ns()
+        # The schedule starts an item only once its input is there.
+        if posted := self._posted.pop((phase, microbatch), None):
+            peer = self.stage_index - (1 if phase == "forward" else -1)
+            self._journal.note(events.Receive, posted[0], start, peer=peer, bytes=posted[1], **item)
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            yield
+        kept = sum(size for address, size in saved.items() if address not in self._weights) * (phase == "forward")
+        self._journal.note(events.Work, start, self._clock.mark(), cpu=time.thread_time_ns() - cpu, kept=kept, **item)

@@ -1,0 +1,131 @@
+"""One step of a pipeline as a chart of stages against time, and its figures."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import replace
+
+from simulator.errors import InputError
+from simulator.trace.events import Cut, Event, Stage, Work
+from simulator.trace.quantities import format_bytes, format_share, format_time
+from simulator.trace.replay import Replay
+from simulator.trace.stages import Item, item_of, prerequisite
+from simulator.trace.trace import Run
+
+SCHEDULE_NAMES = {"forward": "forward only", "gpipe": "GPipe", "1f1b": "1F1B"}
+REBUILT = "chart rebuilt from CPU times"
+
+
+class Chart:
+    """The last whole step, which is past any warming up; or else the last that was begun."""
+
+    def __init__(self, run: Run, rebuilt: bool | None = None) -> None:
+        self.run = run
+        self.stages = {stage.rank: stage for stage in sorted(run.select(Stage), key=lambda stage: stage.rank)}
+        by_step: dict[int, list[Work]] = {}
+        for work in run.select(Work):
+            by_step.setdefault(work.step, []).append(work)
+        cuts = [cut for cut in run.select(Cut) if cut.step in by_step and cut.sizes]
+        if not cuts or list(self.stages) != list(range(min(run.rank_count, 10**4))):
+            raise InputError(f"Run {run.id} has no pipeline step that all its stages began. Record it again.")
+
+        def is_whole(cut: Cut) -> bool:
+            return len(by_step[cut.step]) == run.rank_count * len(cut.sizes) * (1 if cut.schedule == "forward" else 2)
+
+        self.cut = next(filter(is_whole, reversed(cuts)), cuts[-1])
+        self.whole, works = is_whole(self.cut), by_step[self.cut.step]
+        # With more stages than cores, wall-clock times show who had a core, and not the schedule.
+        self.rebuilt = bool(run.settings.get("contended")) if rebuilt is None else rebuilt
+        self.works = (
+            retimed(works, run.rank_count, lambda work: work.cpu)
+            if self.rebuilt
+            else [replace(w, t=w.t - works[0].t) for w in works]
+        )
+        events: list[Event] = [*self.works]
+        self.timed = replace(run, events=events)
+        self.length = max(1, *(work.end for work in self.works))
+        self.final = Replay(self.timed).at_end().stages
+
+    @property
+    def name(self) -> str:
+        return SCHEDULE_NAMES.get(self.cut.schedule, "another schedule")
+
+    def busy(self, stage: int) -> int:
+        return sum(work.dur for work in self.works if work.rank == stage)
+
+    @property
+    def bubble(self) -> float:
+        return 1 - sum(work.dur for work in self.works) / (len(self.stages) * self.length)
+
+    @property
+    def textbook_bubble(self) -> float:
+        """For stages that are equally fast, and sending that takes no time."""
+        return (len(self.stages) - 1) / (len(self.cut.sizes) + len(self.stages) - 1)
+
+    @property
+    def peak(self) -> int:
+        return max(self.final.peak_bytes.values(), default=0)
+
+
+def retimed(works: list[Work], stages: int, duration: Callable[[Work], int]) -> list[Work]:
+    """Each stage keeps its executed order, and starts an item as soon as it is free and has the input."""
+    queues = [deque(work for work in works if work.rank == stage) for stage in range(stages)]
+    recorded, ends, free = set(map(item_of, works)), dict[Item, int](), [0] * stages
+    placed: list[Work] = []
+    moved = True
+    while moved:
+        moved = False
+        for stage, queue in enumerate(queues):
+            while queue and ((needed := prerequisite(item_of(queue[0]), stages)) in ends or needed not in recorded):
+                work, moved = queue.popleft(), True
+                placed.append(
+                    replace(work, t=max(free[stage], ends.get(needed, 0) if needed else 0), dur=max(1, duration(work)))
+                )
+                free[stage] = ends[item_of(work)] = placed[-1].end
+    return sorted(placed, key=lambda work: work.t) or works
+
+
+def compared_charts(first: Run, second: Run) -> list[Chart]:
+    """Both are rebuilt if either must be, so that their times mean the same."""
+    rebuilt = any(run.settings.get("contended") for run in (first, second))
+    charts = [Chart(first, rebuilt), Chart(second, rebuilt)]
+    layers = [[name for stage in chart.stages.values() for name in stage.layers] for chart in charts]
+    if layers[0] != layers[1] or first.settings.get("model") != second.settings.get("model"):
+        raise InputError("These runs cannot be compared: they are of different models.")
+    if not all(chart.whole for chart in charts):
+        raise InputError("These runs cannot be compared: one has no complete step. Record it again.")
+    return charts
+
+
+def chart_traits(chart: Chart) -> dict[str, str]:
+    sizes = chart.cut.sizes
+    return {
+        "schedule": chart.name,
+        "stages": f"{len(chart.stages)} stages",
+        "cut": f"{len(sizes)} micro-batches",
+        "rows": f"{sum(sizes)} rows",
+    }
+
+
+def chart_verdict(charts: list[Chart], names: list[str]) -> list[str]:
+    (lean, lean_name), (full, full_name) = sorted(zip(charts, names, strict=True), key=lambda pair: pair[0].peak)
+    peaks = f"{format_bytes(lean.peak)} against {format_bytes(full.peak)}"
+    counts = [
+        chart.final.peak_count[max(chart.stages, key=chart.final.peak_bytes.__getitem__)] for chart in (lean, full)
+    ]
+    lines = [f"Their fullest stages hold about as many activations: {peaks}."]
+    if lean.peak < 0.95 * full.peak:
+        lines = [f"“{lean_name}” needs less memory: its fullest stage holds {peaks}."]
+        if not lean.peak:
+            lines.append("It runs no backward pass, so it keeps nothing for one.")
+        elif counts[0] < counts[1]:
+            why = (
+                "It starts backward passes sooner, and each frees"
+                if lean.cut.schedule == "1f1b" != full.cut.schedule
+                else "It has fewer under way, and frees"
+            )
+            lines.append(
+                f"{why} a micro-batch’s activations. So it holds {counts[0]} at once, where “{full_name}” holds "
+                f"{counts[1]}."
+            )
+    times = " and ".join(f"{format_time(chart.length)} with {format_share(chart.bubble)} idle" for chart in charts)
+    return [*lines, f"A step{', as rebuilt,' * charts[0].rebuilt} takes them {times}."]

@@ -1,0 +1,111 @@
+"""What the ranks run. It is in a module of its own so that they need not import the tests."""
+
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import tracereel
+
+
+def plain_stack():
+    torch.manual_seed(0)
+    return [nn.Sequential(nn.Linear(256, 256), nn.Tanh()) for _ in range(8)]
+
+
+def run_plain_stack(schedule, microbatches, rows, placement, device, progress):
+    pipe = tracereel.pipeline(plain_stack(), schedule=schedule, microbatches=microbatches, placement=placement)
+    x = torch.randn(rows, 40, 256)
+    for _ in range(1 if schedule == "forward" else 2):
+        pipe(x) if schedule == "forward" else pipe.step(x, x, nn.functional.mse_loss)
+
+
+class Entry(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(11, 6)
+
+    def forward(self, batch):
+        return {
+            "hidden": self.table(batch["ids"]),
+            "extras": (batch["keep"], batch["ids"].float(), None, batch["scale"]),
+        }
+
+
+class Middle(nn.Linear):
+    def forward(self, value):
+        keep, _, _, scale = value["extras"]
+        return value | {"hidden": super().forward(value["hidden"]).tanh() * keep[..., None] * scale}
+
+
+class Exit(nn.Linear):
+    def forward(self, value):
+        return super().forward(value["hidden"]), {"total": value["hidden"].sum(1)}
+
+
+def structured_stack():
+    """A frozen first stage could be had from it, a head tied to the embedding, and a tensor that nothing uses."""
+    torch.manual_seed(0)
+    layers = [Entry(), Middle(6, 6).requires_grad_(False), Middle(6, 6), Middle(6, 6), Exit(6, 11)]
+    layers[-1].weight = layers[0].table.weight
+    return layers
+
+
+def structured_batch(rows):
+    generator = torch.Generator().manual_seed(rows)
+    ids = torch.randint(11, (rows, 4), generator=generator)
+    return {"ids": ids, "keep": ids > 1, "scale": 1.5}, ids.flip(1)
+
+
+def structured_loss(output, target):
+    return nn.functional.cross_entropy(output[0].transpose(1, 2), target) + output[1]["total"].square().mean()
+
+
+def match_the_unsplit_model(folder, device, progress):
+    cases = [
+        ("1f1b", 3, [7, 7], False),
+        ("gpipe", 2, [5, 2], True),
+        ("gpipe", None, [13], False),
+        ("1f1b", None, [24], True),
+    ]
+    for schedule, microbatches, batches, frozen in cases:
+        whole, layers = nn.Sequential(*structured_stack()), structured_stack()
+        options = {"schedule": schedule, "microbatches": microbatches, "placement": [2, 1, 2]}
+        if microbatches is None:
+            torch.save(
+                whole.state_dict(), options.setdefault("checkpoint", folder / f"{dist.get_rank()}{schedule}.bin")
+            )
+            with torch.device("meta"):
+                layers = structured_stack()
+        for model in (whole, layers):
+            model[0].requires_grad_(not frozen)
+        pipe = tracereel.pipeline(layers, **options)
+        for inputs, targets in map(structured_batch, batches):
+            (loss := structured_loss(whole(inputs), targets)).backward()
+            assert pipe.step(inputs, targets, structured_loss) == pytest.approx(loss.item(), rel=1e-5)
+        own = pipe.placement[dist.get_rank()]
+        for index in own:
+            ours, theirs = (
+                [None if p.grad is None else p.grad.cpu() for p in model[index].parameters()]
+                for model in (layers, whole)
+            )
+            torch.testing.assert_close(ours, theirs)
+        if microbatches is None and dist.get_rank() == 1:
+            assert [next(layer.parameters()).is_meta for layer in layers] == [True, True, False, True, True]
+        output = pipe(inputs)
+        torch.testing.assert_close(output, whole(inputs) if dist.get_rank() == 2 else None, check_device=False)
+    with pytest.raises(tracereel.TracereelError, match=r"inputs\['ids'\] has 24, .*targets has 3"):
+        pipe.step(inputs, targets[:3], structured_loss)
+    with pytest.raises(tracereel.TracereelError, match="at least 3 micro-batches"):
+        pipe.step(*structured_batch(2), structured_loss)
+    return True
+
+
+def die_in_the_second_step(device, progress):
+    layers = plain_stack()
+    pipe, x = tracereel.pipeline(layers, microbatches=4), torch.ones(4, 256)
+    pipe.step(x, x, nn.functional.mse_loss)
+    layers[4].register_forward_hook(lambda *_: os._exit(9))
+    pipe.step(x, x, nn.functional.mse_loss)
