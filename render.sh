@@ -5,7 +5,7 @@ set -euo pipefail
 cd "$(dirname "$0")"
 source scripts/setup.sh
 
-lessons=(offload dataloader compare pipeline)
+lessons=(offload dataloader compare pipeline paging)
 
 # Sets `model` to GPT-2 with those budgets, or else to the toy, which chooses its own.
 choose_model() {
@@ -56,10 +56,15 @@ lesson_dataloader() {
 }
 
 lesson_pipeline() {
-    choose_model
+    # Placed by size alone, GPT-2's first stage would hold only the embedding, and have next to nothing to do.
+    choose_model --placement 5,4,4,1
     local run=(pipeline "${model[@]}" --stages 4 --microbatches 8)
     film pipeline/1f1b "${run[@]}"
     film_both pipeline/schedules "--schedule gpipe" "--schedule 1f1b" "${run[@]}"
+}
+
+lesson_paging() {
+    film paging table
 }
 
 choice=offload

@@ -11,7 +11,7 @@ from simulator.trace.quantities import counted
 from simulator.trace.trace import Run, Trace
 
 # A lesson is named for the kind of run that it shows. Its scene is `scenes.<name>.<Name>`.
-LESSONS = ("offload", "dataloader", "pipeline")
+LESSONS = ("offload", "dataloader", "pipeline", "paging")
 
 
 def lesson_for(runs: Sequence[Run]) -> str:

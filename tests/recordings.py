@@ -11,6 +11,7 @@ from itertools import islice
 from pathlib import Path
 
 import torch
+from torch import optim
 from torch.utils.data import DataLoader
 from transformers import AutoModel, BertConfig
 
@@ -18,6 +19,7 @@ import tracereel
 from simulator.observers.short_way import dispatched_model
 from simulator.offloading.tokens import find_tokenizer
 from simulator.offloading.trial import Trial
+from simulator.paging.word_vectors import Corpus, train
 from simulator.ranks.launcher import launch
 from simulator.sharding.dealing import Rule
 from simulator.sharding.training import Training
@@ -162,6 +164,32 @@ def _piped(stages, microbatches, schedule, rows=16, placement=None):
     return lambda path: launch(partial(run_plain_stack, schedule, microbatches, rows, placement), stages, trace=path)
 
 
+def _words(optimizer, steps, **options):
+    def record(path):
+        corpus = Corpus.of(None, None)
+        table = tracereel.PagedEmbedding(len(corpus.words), 16, **options)
+        table.pager.labels = corpus.words
+        with tracereel.record(path):
+            list(train(table, tracereel.PagedOptimizer(table, optimizer), corpus, steps, 32))
+
+    return record
+
+
+def lookups_only(path):
+    table = tracereel.PagedEmbedding(5_000_000, 2, init="zeros", store="disk")
+    with tracereel.record(path), torch.no_grad():
+        for step in range(5):
+            table(torch.arange(3) * 1_600_000 + step)
+
+
+def tiny_table(path):
+    """Every step touches every row, and the optimizer comes after the first lookup."""
+    with tracereel.record(path):
+        table = tracereel.PagedEmbedding(3, 4)
+        table(torch.tensor([0, 1, 2, 2])).sum().backward()
+        tracereel.PagedOptimizer(table, optim.Adam, amsgrad=True).step()
+
+
 def one_rank_of_eight(path):
     """No process group, a batch sampler of the user's own, and a loop that is left early."""
     loader = DataLoader(range(90), batch_sampler=Buckets([2, 5, 3] * 9))
@@ -216,4 +244,10 @@ PIPELINES = {
     "one_piece": _piped(2, 1, "gpipe"),
     "long_pipe": _piped(8, 32, "1f1b", rows=45),
 }
-RECORDINGS = OFFLOADS | LOADERS | PIPELINES
+TABLES = {
+    "words": _words(optim.Adam, 40),
+    "stateless": _words(optim.SGD, 2, store="disk"),
+    "lookups_only": lookups_only,
+    "tiny_table": tiny_table,
+}
+RECORDINGS = OFFLOADS | LOADERS | PIPELINES | TABLES

@@ -17,14 +17,33 @@ if TYPE_CHECKING:
     from scenes.publishing.render import render
     from simulator.offloading.loading import load
     from simulator.offloading.modules import offload
+    from simulator.paging.embedding import PagedEmbedding
+    from simulator.paging.optimizer import PagedOptimizer
+    from simulator.paging.store import RowStore
     from simulator.pipelining.pipeline import pipeline
     from simulator.ranks.recording import record
     from simulator.sharding.loader import shard
     from simulator.trace.reader import read
 
-__all__ = ["TracereelError", "__version__", "load", "offload", "pipeline", "read", "record", "render", "shard"]
+__all__ = [
+    "PagedEmbedding",
+    "PagedOptimizer",
+    "RowStore",
+    "TracereelError",
+    "__version__",
+    "load",
+    "offload",
+    "pipeline",
+    "read",
+    "record",
+    "render",
+    "shard",
+]
 
 _HOMES = {
+    "PagedEmbedding": "simulator.paging.embedding",
+    "PagedOptimizer": "simulator.paging.optimizer",
+    "RowStore": "simulator.paging.store",
     "load": "simulator.offloading.loading",
     "offload": "simulator.offloading.modules",
     "pipeline": "simulator.pipelining.pipeline",

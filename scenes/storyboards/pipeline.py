@@ -244,7 +244,7 @@ def _verdict(chart: Chart) -> list[Beat[Shot]]:
     if stages > 1:
         memory = {
             "gpipe": " GPipe keeps the activations of them all.",
-            "1f1b": " 1F1B keeps at most one for each stage at once.",
+            "1f1b": f" With 1F1B, no stage ever holds more than {stages} of them.",
         }
         beats.append(Beat(f"More micro-batches shrink the bubble.{memory.get(chart.cut.schedule, '')}", shot))
     return beats

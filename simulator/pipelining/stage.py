@@ -69,6 +69,18 @@ class StageModule(nn.Module):
         return tuple(results)
 
 
+def counting_activations(sizes: dict[int, int]) -> Any:
+    """Notes the size of each storage that autograd saves, by its address."""
+
+    def keep(tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.layout == torch.strided:
+            storage = tensor.untyped_storage()
+            sizes[storage.data_ptr()] = storage.nbytes()
+        return tensor.detach()
+
+    return torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor)
+
+
 class RecordedStage(PipelineStage):
     """Notes each item where torch's schedule executes it."""
 
@@ -129,20 +141,13 @@ class RecordedStage(PipelineStage):
             yield
             return
         saved: dict[int, int] = {}
-
-        def keep(tensor: torch.Tensor) -> torch.Tensor:
-            if tensor.layout == torch.strided:
-                storage = tensor.untyped_storage()
-                saved[storage.data_ptr()] = storage.nbytes()
-            return tensor.detach()
-
         item = {"step": self.step, "microbatch": microbatch, "phase": phase}
         start, cpu = self._clock.mark(), time.thread_time_ns()
         # The schedule starts an item only once its input is there.
         if posted := self._posted.pop((phase, microbatch), None):
             peer = self.stage_index - (1 if phase == "forward" else -1)
             self._journal.note(events.Receive, posted[0], start, peer=peer, bytes=posted[1], **item)
-        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        with counting_activations(saved):
             yield
         kept = sum(size for address, size in saved.items() if address not in self._weights) * (phase == "forward")
         self._journal.note(events.Work, start, self._clock.mark(), cpu=time.thread_time_ns() - cpu, kept=kept, **item)

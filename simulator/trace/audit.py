@@ -8,6 +8,7 @@ from typing import Any
 
 from simulator.trace.events import Compute, Event, Evict, File, Module, Slot, Tier, Transfer, Unit, Wait
 from simulator.trace.loader_audit import LoaderAudit
+from simulator.trace.pages import paging_problems
 from simulator.trace.replay import Replay, State
 from simulator.trace.stages import PipelineAudit
 from simulator.trace.trace import Run
@@ -48,9 +49,16 @@ def audit(run: Run) -> list[Finding]:
             problems = problems or [*_physics_problems(run, event, state)]
         else:
             problems = [*_name_problems(run, event, declared)] or [*_physics_problems(run, event, state)]
-            problems += chain(loaders.problems(event, state), pipeline.problems(event, state.stages))
+            problems += chain(
+                loaders.problems(event, state),
+                pipeline.problems(event, state.stages),
+                paging_problems(event, state.pages, run.status != "ok"),
+            )
         if problems:
-            findings += [Finding(rule, event.line, message, rule != "over-budget") for rule, message in problems]
+            findings += [
+                Finding(rule, event.line, message, rule not in ("over-budget", "lost-change"))
+                for rule, message in problems
+            ]
     return findings
 
 

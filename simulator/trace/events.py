@@ -312,6 +312,68 @@ class Tie(Span):
 
 
 @dataclass(slots=True, kw_only=True)
+class Matrix(Event):
+    """A paged table, or the state that the optimizer `owner` keeps for its rows. `labels` names the first rows."""
+
+    type = "matrix"
+    name: str
+    tier: str
+    rows: int
+    row_bytes: int
+    owner: str | None = None
+    labels: list[str] = field(default_factory=list)
+
+
+@dataclass(slots=True, kw_only=True)
+class Lookup(Event):
+    """The table is called with these ids, repeats and all."""
+
+    type = "lookup"
+    step: int
+    ids: list[int]
+
+
+@dataclass(slots=True, kw_only=True)
+class PageIn(Span):
+    """These rows are copied to the GPU."""
+
+    type = "page_in"
+    step: int
+    matrix: str
+    rows: list[int]
+    bytes: int
+
+
+@dataclass(slots=True, kw_only=True)
+class Update(Span):
+    """The optimizer changes these rows of those matrices, on the GPU."""
+
+    type = "update"
+    step: int
+    rows: list[int]
+    matrices: list[str]
+
+
+@dataclass(slots=True, kw_only=True)
+class PageOut(Span):
+    """These rows are written back from the GPU."""
+
+    type = "page_out"
+    step: int
+    matrix: str
+    rows: list[int]
+    bytes: int
+
+
+@dataclass(slots=True, kw_only=True)
+class Release(Event):
+    """The GPU drops all its rows."""
+
+    type = "release"
+    step: int
+
+
+@dataclass(slots=True, kw_only=True)
 class Clock(Event):
     """This rank's clock started `offset` after the recording's, give or take `uncertainty`. Its times include that."""
 

@@ -18,6 +18,7 @@ _DECLARATIONS = (
     events.Module,
     events.File,
     events.Stage,
+    events.Matrix,
     events.Sync,
     events.End,
 )
@@ -67,6 +68,8 @@ def _lane_and_name(event: Event) -> tuple[str, str]:
             return "steps", f"step {event.index}"
         case events.Batch() | events.Read() | events.Broadcast() | events.AllReduce():
             return event.type, f"{event.type} of step {event.step}"
+        case events.PageIn() | events.PageOut():
+            return "to the GPU" if event.type == "page_in" else "from the GPU", event.matrix
         case events.Work():
             return "compute", f"{event.phase} {event.microbatch}"
         case events.Send() | events.Receive():
@@ -97,6 +100,11 @@ def _details(event: Event) -> Record:
 
 
 def _levels(run: Run, state: State, rank: int) -> dict[str, int]:
+    if run.kind == "paging":
+        return {
+            "gpu memory": state.pages.held,
+            **{f"{m.tier} memory": state.pages.total for m in state.pages.matrices.values()},
+        }
     if run.kind == "pipeline":
         return {"activations": state.stages.held_bytes(rank)}
     return {f"{tier} memory": state.used[tier] for tier in run.tiers}
@@ -105,9 +113,13 @@ def _levels(run: Run, state: State, rank: int) -> dict[str, int]:
 def _counters(run: Run, processes: dict[tuple[int, int], int]) -> Iterator[Record]:
     replay, shown = Replay(run), dict[tuple[int, str], int]()
     changes = [
-        (event.t, event.rank) for event in run.events if isinstance(event, events.Unit | events.Transfer | events.Evict)
+        (event.t, event.rank)
+        for event in run.events
+        if isinstance(event, events.Unit | events.Transfer | events.Evict | events.Release)
     ]
-    for t, rank in sorted({*changes, *((work.end, work.rank) for work in run.select(events.Work))}):
+    for t, rank in sorted(
+        {*changes, *((span.end, span.rank) for span in (*run.select(events.Work), *run.select(events.PageIn)))}
+    ):
         for name, value in _levels(run, replay.at(t), rank).items():
             if shown.get((rank, name)) != value:
                 shown[rank, name] = value

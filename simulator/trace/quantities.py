@@ -35,6 +35,11 @@ def format_share(share: float) -> str:
     return "<1%" if 0 < share < 0.005 else f"{share:.0%}"
 
 
+def format_fine_share(share: float) -> str:
+    """Two digits, however small it is."""
+    return f"{100 * share:.{max(0, 1 - math.floor(math.log10(100 * share)))}f}%" if share > 0 else "0%"
+
+
 def counted(count: int, noun: str) -> str:
     ending = "" if count == 1 else "es" if noun.endswith(("s", "ch")) else "s"
     return f"{count:,} {noun}{ending}"

@@ -1,13 +1,15 @@
 """The one replay: the state of a run at any time. The audit, the summary and the lessons all use it."""
 
 import heapq
+import weakref
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from simulator.trace.events import Compute, Event, Prompt, Slot, Span, Step, Transfer, Unit, Wait
 from simulator.trace.ledger import Epochs, LoaderEvent
+from simulator.trace.pages import Pages, PagingEvent
 from simulator.trace.stages import Stages
 from simulator.trace.trace import Run
 
@@ -83,6 +85,9 @@ class State:
     totals: Totals = field(default_factory=Totals)
     epochs: Epochs = field(default_factory=Epochs)
     stages: Stages = field(default_factory=Stages)
+    pages: Pages = field(default_factory=Pages)
+    # `totals` over the complete steps alone. Bytes count from the first step on: a copy may land between two.
+    in_steps: Totals = field(default_factory=Totals)
 
     def residents(self, tier: str) -> list[str]:
         """The units that live in the tier: not those that pass through it, nor those in its cache."""
@@ -130,10 +135,14 @@ class Replay:
             self._advance(event.t)
             yield event, self.state
             self._apply_next()
+        _final_states[self.run] = self.at_end()
+        self._rewind()
 
     def _rewind(self) -> None:
         self.state = State()
         self._next = 0
+        self._at_step = Totals()
+        self._at_first_step: Totals | None = None
         self._open: list[tuple[int, int, Span]] = []
 
     def _advance(self, t: int) -> None:
@@ -176,9 +185,14 @@ class Replay:
             case "wait":
                 state.waits.append(event)
             case "step":
+                if not state.steps:
+                    self._at_step = Totals() + state.totals
+                    self._at_first_step = self._at_first_step or self._at_step
                 state.steps.append(event)
             case "work":
                 state.stages.running[event.rank] = event
+            case "page_in" | "update" | "page_out":
+                pass
             case _:
                 return self._declare(event)
         return heapq.heappush(self._open, (event.t + event.dur, self._next, event))
@@ -187,6 +201,8 @@ class Replay:
         state = self.state
         if isinstance(event, LoaderEvent):
             state.epochs.enter(event)
+        elif isinstance(event, PagingEvent):
+            state.pages.enter(event)
         elif isinstance(event, Unit):
             for tier in filter(None, [event.home, *event.also_in]):
                 on_gpu = tier in self.run.tiers and self.run.tiers[tier].kind == "gpu"
@@ -213,10 +229,18 @@ class Replay:
             case "step":
                 state.steps.remove(span)
                 state.steps_done += 1
+                if not state.steps and self._at_first_step:
+                    moved = state.totals - self._at_first_step
+                    summed = state.in_steps + (state.totals - self._at_step)
+                    state.in_steps = replace(
+                        summed, copied=moved.copied, copied_back=moved.copied_back, mapped=moved.mapped
+                    )
                 if span.token is not None:
                     state.tokens.append(span.token)
             case "work":
                 state.stages.finish(span)
+            case _:
+                state.pages.enter(span)
 
     def _count(self, transfer: Transfer) -> None:
         totals, computing = self.state.totals, self.run.compute_tiers
@@ -236,3 +260,13 @@ class Replay:
     def _drop(self, unit: str, tier: str) -> None:
         if holding := self.state.held[tier].pop(unit, None):
             self.state.used[tier] -= holding.bytes
+
+
+_final_states: weakref.WeakKeyDictionary[Run, State] = weakref.WeakKeyDictionary()
+
+
+def final_state(run: Run) -> State:
+    """Shared, so not to be changed. After an audit it costs nothing, since that has replayed the run already."""
+    if run not in _final_states:
+        _final_states[run] = Replay(run).at_end()
+    return _final_states[run]

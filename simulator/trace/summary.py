@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from simulator.trace.events import Step
 from simulator.trace.quantities import format_bytes, printable
-from simulator.trace.replay import Replay, Totals
+from simulator.trace.replay import Totals, final_state
 from simulator.trace.trace import Run
 
 _FASTEST_FIRST = ("gpu", "cpu", "disk")
@@ -37,17 +37,7 @@ class OffloadSummary:
 
 
 def summarise_offload(run: Run) -> OffloadSummary:
-    replay = Replay(run)
-    steps = run.select(Step)
-    totals, counted_to = Totals(), 0
-    for step in steps:
-        if step.end > counted_to:
-            totals += replay.between(max(step.t, counted_to), step.end)
-            counted_to = step.end
-    if steps:  # A copy made ahead may land between two steps.
-        whole = replay.between(steps[0].t, counted_to)
-        totals.copied, totals.copied_back, totals.mapped = whole.copied, whole.copied_back, whole.mapped
-    state = replay.at_end()
+    state, steps = final_state(run), run.select(Step)
     homeless = dict.fromkeys(run.units)
     tiers = []
     for tier in sorted(run.tiers.values(), key=lambda tier: _FASTEST_FIRST.index(tier.kind)):
@@ -71,7 +61,7 @@ def summarise_offload(run: Run) -> OffloadSummary:
     # A run that was stopped may not have got to naming its last token.
     named = steps if run.status == "ok" else steps[:-1]
     noun = "token" if state.tokens and all(step.token is not None for step in named) else "pass"
-    return OffloadSummary(model_bytes, tiers, len(steps), totals, state.prompt, state.tokens, noun)
+    return OffloadSummary(model_bytes, tiers, len(steps), state.in_steps, state.prompt, state.tokens, noun)
 
 
 def run_conditions(run: Run) -> list[str]:

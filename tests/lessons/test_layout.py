@@ -32,7 +32,7 @@ def test_every_beat_is_laid_out_cleanly(scene):
     assert not faults
 
 
-@pytest.mark.parametrize("scene", ["toy", "shuffled", "streamed", "crowd", "1f1b"], indirect=True)
+@pytest.mark.parametrize("scene", ["toy", "shuffled", "streamed", "crowd", "1f1b", "words"], indirect=True)
 def test_the_light_theme_keeps_the_contrast(scene):
     light = type(scene)(*scene.runs, theme="light")
     assert not {fault for _, _, screen in moments(light) for fault in layout_faults(screen)}

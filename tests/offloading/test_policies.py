@@ -139,5 +139,10 @@ def test_the_plan_knows_that_cross_attention_is_cached_and_marian_computes_its_p
         **sizes,
     )
     folder = save_model(tmp_path / "marian", config, transformers.AutoModelForSeq2SeqLM)
-    check_plan(cli, tmp_path, folder, "--gpu", smallest(folder))
     assert cli("offload", folder, "--check", "--tokens", 2).returncode == 0
+    folder = save_model(
+        tmp_path / "bart",
+        transformers.BartConfig.from_dict(config.to_diff_dict() | {"model_type": "bart"}),
+        transformers.AutoModelForSeq2SeqLM,
+    )
+    check_plan(cli, tmp_path, folder, "--gpu", smallest(folder))

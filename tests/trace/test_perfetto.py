@@ -34,7 +34,7 @@ def check_rules(records):
             ends.append(start + round(record["dur"] * 1000))
 
 
-@pytest.mark.parametrize("name", ["prefetched", "awkward_module", "dispatched", "accelerate", "1f1b"])
+@pytest.mark.parametrize("name", ["prefetched", "awkward_module", "dispatched", "accelerate", "1f1b", "words"])
 def test_an_export_keeps_the_rules_and_every_span_and_peak(cli, tmp_path, recording, name):
     records, run = exported(cli, tmp_path, recording(name)), tracereel.read(recording(name)).run()
     check_rules(records)

@@ -118,3 +118,11 @@ def test_a_stored_version_1_loader_trace_opens_whole():
     assert audit(trace.run()) == []
     (epoch,) = Replay(trace.run()).at_end().epochs.all
     assert (epoch.batches[1, 1].samples, epoch.dropped_samples()) == ([6, 7], [8, 9, 10])
+
+
+@pytest.mark.parametrize(("kind", "count"), [("pipeline", 8), ("paging", 2)])
+def test_the_other_stored_version_1_traces_open_whole(kind, count):
+    path = ROOT / f"tests/samples/{kind}-v1.jsonl"
+    trace = read(path)
+    assert (len(trace.events), audit(trace.run())) == (len(path.read_text().splitlines()) - 1, [])
+    assert sum(event.type in ("work", "update") for event in trace.events) == count

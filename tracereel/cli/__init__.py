@@ -17,6 +17,7 @@ from tracereel.cli.plan import plan
 from tracereel.cli.record import record
 from tracereel.cli.render import render
 from tracereel.cli.shard import shard
+from tracereel.cli.table import table
 from tracereel.cli.terminal import complain
 from tracereel.cli.watch import watch
 
@@ -28,7 +29,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (offload, plan, shard, pipeline, record, inspect, watch, export, render, doctor):
+for command in (offload, plan, shard, pipeline, table, record, inspect, watch, export, render, doctor):
     app.command(context_settings={"allow_interspersed_args": command is not record})(command)
 
 

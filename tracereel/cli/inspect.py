@@ -14,6 +14,7 @@ from tracereel.cli.comparison_report import report_comparison
 from tracereel.cli.ledger_report import ledger_figures, print_ledgers
 from tracereel.cli.offload_report import offload_figures, print_offload
 from tracereel.cli.options import AsJson, OtherTrace, TraceInput
+from tracereel.cli.paging_report import paging_figures, print_paging
 from tracereel.cli.pipeline_report import pipeline_figures, print_pipeline
 from tracereel.cli.terminal import complain, say
 
@@ -22,6 +23,7 @@ _REPORTS = {
     "offload": (offload_figures, print_offload),
     "dataloader": (ledger_figures, print_ledgers),
     "pipeline": (pipeline_figures, print_pipeline),
+    "paging": (paging_figures, print_paging),
 }
 
 

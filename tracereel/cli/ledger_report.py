@@ -8,7 +8,7 @@ from typing import Any
 from simulator.trace.ledger import Epoch, Ledger
 from simulator.trace.mistakes import loader_mistakes
 from simulator.trace.quantities import counted, listed, number_ranges, ranks_named
-from simulator.trace.replay import Replay
+from simulator.trace.replay import final_state
 from simulator.trace.summary import run_conditions
 from simulator.trace.trace import Run
 from tracereel.cli.terminal import out, plain_table, say
@@ -18,7 +18,7 @@ _FLAGS = {"dispatch": "dispatched", "stream": "stream", "shuffle": "shuffled", "
 
 
 def ledger_figures(run: Run) -> dict[str, Any]:
-    epochs = Replay(run).at_end().epochs.all
+    epochs = final_state(run).epochs.all
     return {
         "epochs": [_figures(epoch, epoch.ledger(run)) for epoch in epochs],
         "mistakes": dict(loader_mistakes(run, epochs)),
@@ -58,7 +58,7 @@ def print_ledgers(run: Run) -> None:
     facts += run_conditions(run)
     say(" · ".join(facts), "bold")
 
-    epochs = Replay(run).at_end().epochs.all
+    epochs = final_state(run).epochs.all
     if not epochs:
         say("No epoch was started.")
     alike = [(ledger, list(group)) for ledger, group in groupby(epochs, key=lambda epoch: epoch.ledger(run))]

@@ -119,8 +119,30 @@ def _pipeline(run: Run, state: State, width: int) -> tuple[list[Text], str]:
     return rows, f"{counted(len(stages.done), 'pass')} done · at most {peak} of activations on a stage"
 
 
+def _paging(run: Run, state: State, width: int) -> tuple[list[Text], str]:
+    pages, cells = state.pages, width - 10
+    if (table := pages.table) is None or not table.rows:
+        return [], "No table yet."
+    latest = pages.latest.ids[:200] if pages.latest else []
+    lit = {row * cells // table.rows for row in latest}
+    words = " ".join(table.labels[row] if row < len(table.labels) else str(row) for row in latest[:width])
+    rows = [
+        Text("rows   [") + Text("".join("#" if cell in lit else "." for cell in range(cells)), "cyan") + Text("]"),
+        Text(f"lookup {printable(words, width - 8)}"),
+        Text(
+            f"gpu    {format_bytes(pages.held)} now, at most {format_bytes(pages.peak)}, of {format_bytes(pages.total)}"
+        ),
+    ]
+    return (
+        rows,
+        f"{counted(pages.steps, 'step')} · {format_bytes(pages.bytes_in)} copied · {format_bytes(pages.bytes_out)} "
+        "written back",
+    )
+
+
 _VIEWS: dict[str, Callable[[Run, State, int], tuple[list[Text], str]]] = {
     "offload": _offload,
     "dataloader": _dataloader,
     "pipeline": _pipeline,
+    "paging": _paging,
 }

@@ -1,0 +1,74 @@
+"""Each lesson's render, beside stock Manim moving one square for as long, at 1080p30. Start-up counts on both sides.
+
+python -m benchmarks.render [LESSON...]
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from benchmarks.traces import repeated
+from scenes.publishing.video import Video, programme_of
+
+ASSETS = Path(__file__).parent.parent / "assets"
+LESSONS = {name: [f"{name}.jsonl"] for name in ("offload", "dataloader", "pipeline", "paging")} | {
+    "compare": ["on-demand.jsonl", "prefetch.jsonl"]
+}
+SQUARE = """
+from manim import *
+class Moving(Scene):
+    def construct(self):
+        self.play(Square().shift(4 * LEFT).animate.shift(8 * RIGHT), run_time={seconds})
+"""
+
+
+def timed(*arguments: object) -> tuple[float, float]:
+    """Seconds, and the peak resident memory in MB."""
+    start = time.perf_counter()
+    process = subprocess.Popen(
+        [sys.executable, "-m", *map(str, arguments)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    )
+    _, status, usage = os.wait4(process.pid, 0)
+    assert status == 0, arguments
+    return time.perf_counter() - start, usage.ru_maxrss / 1000
+
+
+def main(folder: Path, names: list[str]) -> None:
+    print("Targets: 1080p within 1 times the baseline and 1.5 GB, a preview within 0.25")
+    print("lesson        length  baseline   1080p   ratio  peak MB  preview ratio")
+    for name in names:
+        traces = [ASSETS / trace for trace in LESSONS[name]]
+        full, peak = timed("tracereel", "render", *traces, "-o", folder)
+        preview, _ = timed("tracereel", "render", *traces, "-o", folder, "--quality", "preview")
+        length = programme_of(Video(folder / f"{name}.mp4")).seconds
+        (folder / "square.py").write_text(SQUARE.format(seconds=length))
+        baseline, _ = timed(
+            "manim",
+            "render",
+            "-r",
+            "1920,1080",
+            "--fps",
+            30,
+            "--silent",
+            "--disable_caching",
+            "--media_dir",
+            folder / "media",
+            folder / "square.py",
+        )
+        print(
+            f"{name:12}{length:6.0f} s{baseline:8.0f} s{full:6.0f} "
+            f"s{full / baseline:8.2f}{peak:9.0f}{preview / baseline:15.2f}",
+            flush=True,
+        )
+        if name == "offload":
+            repeated(traces[0], folder / "long.jsonl", 10 * len(traces[0].read_text().splitlines()))
+            longer, _ = timed("tracereel", "render", folder / "long.jsonl", "-o", folder)
+            print(f"  with ten times the events: {longer / full - 1:+.0%} (target: at most 20%)", flush=True)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as temporary:
+        main(Path(temporary), sys.argv[1:] or list(LESSONS))
