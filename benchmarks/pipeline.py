@@ -66,7 +66,7 @@ def main(folder: Path) -> None:
     )
     noting, counting = (
         events * seconds_per_event(folder / "events.jsonl"),
-        MICROBATCHES * saved_tensors() * seconds_per_saved_tensor(),
+        saved_tensors() * seconds_per_saved_tensor(),
     )
     print(f"toy, 1f1b: a step takes {step * 1e3:.0f} ms. Summed over all stages (target: under 3%):")
     print(f"its {events} events cost {noting / step:.2%}, and counting its activations {counting / step:.2%}")

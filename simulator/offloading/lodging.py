@@ -100,7 +100,7 @@ class Lodging:
             (weight, _raw(self.storages[block]).clone())
             for block in self.unit.blocks
             for weight in block.weights
-            if not weight.is_parameter and _may_change(weight.owners[0], block)
+            if not weight.is_parameter and not self.memory.is_meta and _may_change(weight.owners[0], block)
         ]
 
     def changed_weight(self) -> str | None:

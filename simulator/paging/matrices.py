@@ -100,7 +100,8 @@ class LoggedMatrix:
             values = np.zeros((len(ids), self.row_bytes), np.uint8)
         else:
             values = self._base.index_select(0, torch.from_numpy(ids)).numpy()
-        values[logged] = self._log.index_select(0, torch.from_numpy(slots[logged])).numpy()
+        if len(logged):
+            values[logged] = self._log.index_select(0, torch.from_numpy(slots[logged])).numpy()
         return values
 
     def put(self, ids: Array, values: Array) -> None:
@@ -144,11 +145,8 @@ class LoggedMatrix:
         if not ((self._live == 0) & ~self._saved).any():
             more = 1 + len(self._live) // 4
             os.ftruncate(self._files[0].fileno(), (len(self._live) + more) * self.segment * self.row_bytes)
-            self._live, self._saved, self._log = (
-                np.pad(self._live, (0, more)),
-                np.pad(self._saved, (0, more)),
-                self._map(),
-            )
+            self._live, self._saved = np.pad(self._live, (0, more)), np.pad(self._saved, (0, more))
+            self._log = self._map()
         self._head = int(np.argmax((self._live == 0) & ~self._saved)) * self.segment
         self._head_end = self._head + self.segment
 

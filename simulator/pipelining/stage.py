@@ -85,7 +85,7 @@ class RecordedStage(PipelineStage):
     """Notes each item where torch's schedule executes it."""
 
     def attach(self, journal: Journal, clock: Device) -> None:
-        self.step = 0
+        self.step = self._kept = 0
         self._journal, self._clock = journal, clock
         self._posted: dict[tuple[str, int], tuple[Mark, int]] = {}
         self._weights = {
@@ -147,7 +147,11 @@ class RecordedStage(PipelineStage):
         if posted := self._posted.pop((phase, microbatch), None):
             peer = self.stage_index - (1 if phase == "forward" else -1)
             self._journal.note(events.Receive, posted[0], start, peer=peer, bytes=posted[1], **item)
-        with counting_activations(saved):
+        # Counting slows autograd by a tenth. A step's micro-batches all have one shape, so the first stands for all.
+        counts = phase == "forward" and microbatch == 0
+        with counting_activations(saved) if counts else nullcontext():
             yield
-        kept = sum(size for address, size in saved.items() if address not in self._weights) * (phase == "forward")
+        if counts:
+            self._kept = sum(size for address, size in saved.items() if address not in self._weights)
+        kept = self._kept * (phase == "forward")
         self._journal.note(events.Work, start, self._clock.mark(), cpu=time.thread_time_ns() - cpu, kept=kept, **item)

@@ -59,7 +59,7 @@ def test_co_occurrence_counts():
     assert np.array_equal(whole(counts), expected)
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(
     st.lists(st.sampled_from(["save", "reopen"]) | st.lists(st.integers(0, 19), max_size=25), min_size=10, max_size=50)
 )

@@ -17,7 +17,7 @@ WEIGHT = torch.randn(30, 5, dtype=torch.float64, generator=torch.Generator().man
 OPTIMIZERS = [
     (optim.SGD, {"lr": 0.1}),
     (optim.SGD, {"lr": 0.1, "momentum": 0.9, "dampening": 0.2, "weight_decay": 0.01}),
-    (optim.SGD, {"lr": 0.1, "momentum": 0.9, "nesterov": True}),
+    (optim.SGD, {"lr": 0.01, "momentum": 0.9, "nesterov": True}),  # At 0.1, this loss makes rounding grow chaotically.
     (optim.Adagrad, {"lr_decay": 0.1, "initial_accumulator_value": 0.3}),
     (optim.Adadelta, {}),
     (optim.Adam, {"lr": 0.05}),
@@ -49,7 +49,7 @@ def train(table, optimizer, steps, scheduled=False):
     scheduler = optim.lr_scheduler.ExponentialLR(optimizer, 0.97) if scheduled else None
     for step in steps:
         generator = torch.Generator().manual_seed(step)
-        near, far, unused = (table(torch.randint(30, shape, generator=generator)) for shape in ((2, 3), (4,), ()))
+        near, far, _never_used = (table(torch.randint(30, shape, generator=generator)) for shape in ((2, 3), (4,), ()))
         if step % 7:  # Otherwise the gradients of two steps add up.
             optimizer.zero_grad()
         (near @ far.T).sin().sum().backward()
@@ -121,7 +121,8 @@ def test_a_stored_version_1_table_opens_whole_and_resumes(tmp_path):
 )
 def test_it_is_called_like_nn_embedding(ids):
     table = PagedEmbedding.from_pretrained(WEIGHT, store="disk", device="cpu")
-    assert torch.equal(output := table(ids), nn.functional.embedding(ids, WEIGHT))
+    output = table(ids)
+    assert torch.equal(output, nn.functional.embedding(ids, WEIGHT))
     output.sum().backward()
     PagedOptimizer(table, optim.Adam).step()
     assert (table.to_tensor() != WEIGHT).any(dim=1).nonzero().flatten().tolist() == ids.unique().tolist()
