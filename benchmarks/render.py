@@ -37,36 +37,29 @@ def timed(*arguments: object) -> tuple[float, float]:
 
 
 def main(folder: Path, names: list[str]) -> None:
-    print("Targets: 1080p within 1 times the baseline and 1.5 GB, a preview within 0.25")
-    print("lesson        length  baseline   1080p   ratio  peak MB  preview ratio")
+    results = {}
     for name in names:
         traces = [ASSETS / trace for trace in LESSONS[name]]
         full, peak = timed("tracereel", "render", *traces, "-o", folder)
         preview, _ = timed("tracereel", "render", *traces, "-o", folder, "--quality", "preview")
-        length = programme_of(Video(folder / f"{name}.mp4")).seconds
-        (folder / "square.py").write_text(SQUARE.format(seconds=length))
-        baseline, _ = timed(
-            "manim",
-            "render",
-            "-r",
-            "1920,1080",
-            "--fps",
-            30,
-            "--silent",
-            "--disable_caching",
-            "--media_dir",
-            folder / "media",
-            folder / "square.py",
-        )
-        print(
-            f"{name:12}{length:6.0f} s{baseline:8.0f} s{full:6.0f} "
-            f"s{full / baseline:8.2f}{peak:9.0f}{preview / baseline:15.2f}",
-            flush=True,
-        )
-        if name == "offload":
-            repeated(traces[0], folder / "long.jsonl", 10 * len(traces[0].read_text().splitlines()))
-            longer, _ = timed("tracereel", "render", folder / "long.jsonl", "-o", folder)
-            print(f"  with ten times the events: {longer / full - 1:+.0%} (target: at most 20%)", flush=True)
+        results[name] = programme_of(Video(folder / f"{name}.mp4")).seconds, full, peak, preview
+    # One baseline, as long as the longest lesson. Scaling it down shrinks its start-up too, which counts against us.
+    longest = max(length for length, *_ in results.values())
+    (folder / "square.py").write_text(SQUARE.format(seconds=longest))
+    options = ["-r", "1920,1080", "--fps", 30, "--silent", "--disable_caching", "--media_dir", folder / "media"]
+    rate = timed("manim", "render", *options, folder / "square.py")[0] / longest
+    print(
+        f"Baseline: {rate:.2f} s for each second. Targets: 1080p within 1 times that and 1.5 GB, a preview within 0.25"
+    )
+    print("lesson        length   1080p   ratio  peak MB  preview ratio")
+    for name, (length, full, peak, preview) in results.items():
+        baseline = rate * length
+        print(f"{name:12}{length:6.0f} s{full:6.0f} s{full / baseline:8.2f}{peak:9.0f}{preview / baseline:15.2f}")
+    if "offload" in results:
+        sample = ASSETS / "offload.jsonl"
+        repeated(sample, folder / "long.jsonl", 10 * len(sample.read_text().splitlines()))
+        longer, _ = timed("tracereel", "render", folder / "long.jsonl", "-o", folder)
+        print(f"Offload with ten times the events: {longer / results['offload'][1] - 1:+.0%} (target: at most 20%)")
 
 
 if __name__ == "__main__":
