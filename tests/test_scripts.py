@@ -61,5 +61,5 @@ def test_without_the_hub_the_script_says_so_and_uses_the_toy(tmp_path):
     )
     assert result.returncode == 0, result.stderr
     assert "The Hub cannot be reached" in result.stderr
-    assert "run toy on" in (tmp_path / "out/offload/offload.vtt").read_text()
+    assert "run a toy model on" in (tmp_path / "out/offload/offload.vtt").read_text()
     assert (tmp_path / "out/offload/offload.mp4").stat().st_size > 100_000

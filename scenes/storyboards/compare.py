@@ -36,9 +36,11 @@ def compare_storyboard(comparison: Comparison, casts: list[Cast]) -> Storyboard[
     steps = [_typical(cast) for cast in casts]
     one = tuple((step.t, step.end) for step in steps)
     size = format_bytes(max(side.summary.model_bytes for side in sides))
+    too_many = ", more than fit" * any(cast.streams for cast in casts)
     opening = [
         Beat(
-            f"One model, {casts[0].model}, has {size} of weights. It is run in two ways. Which is faster, and why?",
+            f"One model, {casts[0].model}, has {size} of "
+            f"{casts[0].model} has {size} of weights{too_many}. It is run in two ways. Which is faster, and why?",
             Shot("tiers", one),
         )
     ]
@@ -49,7 +51,7 @@ def compare_storyboard(comparison: Comparison, casts: list[Cast]) -> Storyboard[
     closing = [
         Beat(comparison.result, Shot("figures", whole), 1.0, read_first=False),
         Beat(comparison.cause, Shot("split", whole), 1.2, read_first=False),
-        *([Beat(comparison.caveat, Shot("split", whole))] if comparison.caveat else []),
+        *(Beat(remark, Shot("split", whole)) for remark in (comparison.price, comparison.caveat) if remark),
     ]
     chapters = [
         Chapter("question", "One model, two ways", opening),

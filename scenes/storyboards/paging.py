@@ -201,7 +201,8 @@ def _verdict(cast: Cast) -> list[Beat[Shot]]:
     return [
         *([_still(f"{ending} after {counted(pages.steps, 'step')}.", Scene.VERDICT, end)] if ending else []),
         _still(
-            f"That is paging: a step touches {format_fine_share(pages.share_touched)} of the table, so the GPU held at "
+            f"That is paging: an average step touches {format_fine_share(pages.share_touched)} of the table. The "
+            "GPU held at "
             f"most {format_bytes(pages.peak)} of {format_bytes(pages.total)}.",
             Scene.VERDICT,
             end,

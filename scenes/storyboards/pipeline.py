@@ -13,7 +13,8 @@ from scenes.storyboards.beats import (
     Storyboard,
     round_factor,
 )
-from simulator.trace.quantities import counted, format_bytes, format_share, printable
+from simulator.trace.events import Tie
+from simulator.trace.quantities import counted, format_bytes, format_share, listed, printable
 from simulator.trace.schedule import REBUILT, Chart, chart_verdict
 from simulator.trace.summary import run_conditions
 
@@ -102,6 +103,10 @@ def _stages(chart: Chart) -> list[Beat[Shot]]:
             2.4,
         ),
     ]
+    if ties := sorted({tie.rank for tie in chart.run.select(Tie)}):
+        beats.append(
+            Beat(f"Stages {listed(list(map(str, ties)))} share weights, so each holds a copy of those.", Shot("dealt"))
+        )
     if chart.run.settings.get("backend") == "gloo":
         beats.append(Beat("In this run, each stage is a process on the CPU.", Shot("dealt")))
     if count > MOST_STAGES:
@@ -126,12 +131,8 @@ def _cutting(chart: Chart) -> list[Beat[Shot]]:
 def _flow(chart: Chart) -> list[Beat[Shot]]:
     works, last, several = chart.works, len(chart.stages) - 1, len(chart.cut.sizes) > 1
     beats: list[Beat[Shot]] = []
-    if chart.rebuilt:
-        caption = (
-            "These stages shared too few cores. So the chart is rebuilt from each item’s CPU time, as if each "
-            "had its own."
-        )
-        beats.append(Beat(caption, Shot("flow")))
+    rebuilt = " It is rebuilt from CPU times, as if each stage had a core to itself." * chart.rebuilt
+    beats.append(Beat(f"A chart will show what each stage does, and when.{rebuilt}", Shot("flow")))
     backward = next((work for work in works if work.phase == "backward"), None)
     through = next((work.end for work in works if work.rank == last), chart.length)
     filling = (
@@ -140,7 +141,7 @@ def _flow(chart: Chart) -> list[Beat[Shot]]:
         else "It moves on from stage to stage."
     )
     stretches = [
-        ("The first micro-batch runs forward through stage 0. A chart records the time.", works[0].end, 2.5),
+        ("The first micro-batch runs forward through stage 0.", works[0].end, 2.5),
         (filling, through, 5.0),
     ]
     if backward is not None and chart.cut.schedule == "gpipe":
@@ -155,7 +156,12 @@ def _flow(chart: Chart) -> list[Beat[Shot]]:
     elif backward is not None:
         back = next((work.end for work in works if work.phase == "backward" and work.rank == 0), chart.length)
         stretches += [
-            ("At the end it turns round at once, and runs backward to work out the gradients.", back, 6.0),
+            (
+                "At the end it turns round at once, and runs backward for the gradients. New ones wait "
+                "until it is back.",
+                back,
+                6.0,
+            ),
             (
                 "From then on, each stage takes turns while it can: one forward, one backward. That is 1F1B.",
                 chart.length,
@@ -280,9 +286,9 @@ def pipelines_storyboard(charts: list[Chart], names: list[str]) -> Storyboard[Sh
         )
         for index, (chart, name) in enumerate(zip(charts, names, strict=True))
     ]
-    *memory, time = chart_verdict(charts, names)
+    time, *memory = chart_verdict(charts, names)
     end = Shot("flow", length, length, piles=True)
-    closing = [*(Beat(line, end) for line in memory), Beat(time, replace(end, idle=True))]
+    closing = [Beat(time, replace(end, idle=True)), *(Beat(line, end) for line in memory)]
     chapters = [
         Chapter("question", "One model, two schedules", opening),
         Chapter("flow", "One step of each", plays),

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from scenes.widgets import theme
-from scenes.widgets.shapes import Box, Hatch, Label, Picture
+from scenes.widgets.shapes import Box, Hatch, Label, Picture, faded, staggered
 from scenes.widgets.theme import KEY_Y, MARGIN, Color, Type
 from scenes.widgets.typesetting import width_of
 
@@ -51,6 +51,15 @@ def figure(
         ("figure", name): Label(value, x, y, size, color, align, bold=True),
         ("figure", name, "meaning"): Label(meaning, x, y + size * 0.5 + small * 0.8, small, theme.MUTED, align),
     }
+
+
+def headline(figures: Sequence[tuple[str, str, str, Color]], y: float, arrival: float = 1.0) -> Picture:
+    """A verdict's large figures side by side, arriving in turn. Each is a name, a value, its meaning and a colour."""
+    picture: Picture = {}
+    for index, (name, value, meaning, color) in enumerate(figures):
+        x = theme.WIDTH / 2 + (index - (len(figures) - 1) / 2) * 570
+        picture |= faded(figure(name, value, meaning, x, y, color, large=True), staggered(arrival, index, len(figures)))
+    return picture
 
 
 def row_title(name: str, title: str, detail: str, y: float, color: Color = theme.TEXT) -> Picture:

@@ -20,7 +20,7 @@ import torch
 import torch.distributed as dist
 
 from simulator.errors import InputError, RunError
-from simulator.ranks.place import Place
+from simulator.ranks.place import Place, under_torchrun
 from simulator.ranks.recording import record
 from simulator.ranks.relay import Collector, relayed
 
@@ -38,10 +38,6 @@ class _Failure:
     when: float
     message: str
     bad_input: bool = False
-
-
-def under_torchrun() -> bool:
-    return "TORCHELASTIC_RUN_ID" in os.environ
 
 
 def launch(

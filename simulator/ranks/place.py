@@ -10,6 +10,10 @@ from simulator.errors import InputError
 T = TypeVar("T")
 
 
+def under_torchrun() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ
+
+
 def process_group() -> Any:
     """`torch.distributed`, if its default group has been set up."""
     dist = sys.modules.get("torch.distributed")

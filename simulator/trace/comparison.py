@@ -88,8 +88,6 @@ class Comparison:
         saved = {name: slower.times[name] - time for name, time in faster.times.items()}
         where = max(saved, key=saved.__getitem__)
         less = format_time(saved[where])
-        lost = -saved["computing"]
-        price = f" But it computes {format_time(lost)} longer." * (lost > 0.15 * saved[where]) if lost > 0 else ""
         if where == "between layers":
             return f"It spends {less} less between layers, on work that is neither compute nor loading."
         if where == "computing":
@@ -102,14 +100,26 @@ class Comparison:
             faster.loaded < 0.95 * slower.loaded
             and faster.copying - faster.times["waiting"] < slower.copying - faster.copying
         ):
-            return f"It waits {less} less, because it brings in fewer bytes: {amounts}.{price}"
+            return f"It waits {less} less, because it brings in fewer bytes: {amounts}."
         hidden = [max(0.0, side.copying - side.times["waiting"]) for side in (faster, slower)]
         if hidden[0] - hidden[1] > saved[where] / 2:
             return (
                 f"It waits {less} less, because {format_share(hidden[0] / faster.copying)} of its copying "
-                "overlaps other work.{price}"
+                "overlaps other work."
             )
         return f"It waits {less} less, because it loads the weights faster: {amounts}."
+
+    @property
+    def price(self) -> str | None:
+        lost = self.faster.times["computing"] - self.slower.times["computing"]
+        if self.is_a_tie or lost < 0.15 * (self.slower.time - self.faster.time):
+            return None
+        emulated = self.faster.run.settings.get("prefetch") and any(tier.emulated for tier in self.faster.summary.tiers)
+        return (
+            f"But it computes {format_time(lost)} longer"
+            + ". Emulated copies take a core from the compute." * bool(emulated)
+            + "." * (not emulated)
+        )
 
     @property
     def caveat(self) -> str | None:

@@ -127,5 +127,6 @@ def chart_verdict(charts: list[Chart], names: list[str]) -> list[str]:
                 f"{why} a micro-batch’s activations. So it holds {counts[0]} at once, where “{full_name}” holds "
                 f"{counts[1]}."
             )
-    times = " and ".join(f"{format_time(chart.length)} with {format_share(chart.bubble)} idle" for chart in charts)
-    return [*lines, f"A step{', as rebuilt,' * charts[0].rebuilt} takes them {times}."]
+    times = " and ".join(f"{format_time(chart.length)} for “{name}”" for chart, name in zip(charts, names, strict=True))
+    idle = " and ".join(format_share(chart.bubble) for chart in charts)
+    return [f"A step takes {times}, with {idle} idle.", *lines]

@@ -28,6 +28,7 @@ class Stages:
     done: set[Item] = field(default_factory=set)
     # The bytes that each forward pass kept for its backward pass, by stage and by (step, micro-batch).
     held: defaultdict[int, dict[tuple[int, int], int]] = field(default_factory=lambda: defaultdict(dict))
+    fullest: dict[int, dict[tuple[int, int], int]] = field(default_factory=dict)  # `held`, at its peak
     peak_bytes: Counter[int] = field(default_factory=Counter)
     peak_count: Counter[int] = field(default_factory=Counter)
 
@@ -43,6 +44,8 @@ class Stages:
             held.pop((work.step, work.microbatch), None)
         elif work.kept:
             held[work.step, work.microbatch] = work.kept
+            if self.held_bytes(stage) > self.peak_bytes[stage]:
+                self.fullest[stage] = dict(held)
             self.peak_bytes[stage] = max(self.peak_bytes[stage], self.held_bytes(stage))
             self.peak_count[stage] = max(self.peak_count[stage], len(held))
 

@@ -23,6 +23,7 @@ def test_both_runs_share_one_clock_and_one_scale_and_show_their_traces(recording
     assert scene.stage.storyboard.seconds <= 150
     for beat, progress, screen in moments(scene, shares=(0.4,)):
         assert layout_faults(screen, at_rest=progress is None) == []
+        assert "{" not in beat.caption
         shot = beat.shot
         for side, run in enumerate(runs if shot.stage == "charts" else ()):
             start, end = shot.windows[side]

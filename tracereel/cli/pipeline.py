@@ -1,6 +1,5 @@
 """`tracereel pipeline`."""
 
-import os
 import re
 import tempfile
 from pathlib import Path
@@ -8,13 +7,13 @@ from typing import Annotated
 
 import typer
 
-from simulator.devices.choice import choose_gpus, parse_device
+from simulator.devices.choice import parse_device
 from simulator.errors import InputError
 from simulator.pipelining.placement import cut, place, require_schedule
-from simulator.ranks.place import Place
 from simulator.trace.quantities import counted
 from tracereel.cli.inspect import report_file
 from tracereel.cli.options import Live, Model, TraceOutput
+from tracereel.cli.ranks import gpus_for, speaks
 from tracereel.cli.terminal import importing, progress, say
 from tracereel.cli.watch import watching
 
@@ -49,7 +48,7 @@ def pipeline(
         from simulator.offloading.transformers_adapter import match_checkpoint
         from simulator.pipelining.language_models import Job, as_layers
         from simulator.pipelining.weights import sizes_of, stored_by_identity
-        from simulator.ranks.launcher import launch, under_torchrun
+        from simulator.ranks.launcher import launch
 
     skeleton = Skeleton.of(model, "float32")
     stored_by_identity(skeleton.model, match_checkpoint(skeleton.model, skeleton.checkpoint))
@@ -58,13 +57,7 @@ def pipeline(
     config = skeleton.model.config
     if length > (limit := min(config.max_position_embeddings, getattr(config, "sliding_window", None) or length)):
         raise InputError(f"{skeleton.source.name} handles rows of {limit} tokens here, not {length}. Lower --length.")
-    choice = choose_gpus(device, int(os.environ["LOCAL_WORLD_SIZE"]) if under_torchrun() else stages)
-    speaks = not under_torchrun() or Place.of_this_process().rank == 0
-    if speaks:
-        say(
-            f"{counted(stages, 'stage')} on {'GPUs, with NCCL' if choice.gpus else 'the CPU, with gloo'}: "
-            f"{choice.reason}"
-        )
+    gpus = gpus_for(device, stages, "stage")
     with tempfile.TemporaryDirectory(prefix="tracereel-") as folder:
         counts, results = list(map(len, spans)), Path(folder) if check else None
         job = Job(skeleton.source.folder, skeleton.settings, schedule, len(sizes), counts, rows, length, steps, results)
@@ -72,12 +65,12 @@ def pipeline(
             launch(
                 job,
                 stages,
-                choice.gpus,
+                gpus,
                 output,
                 ran,
                 preload=["transformers.modeling_utils", "torch.distributed.pipelining"],
             )
-        if speaks:
+        if speaks():
             report_file(output)
         if check:
             with progress("Running the unsplit model for the check"):

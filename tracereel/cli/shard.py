@@ -1,19 +1,19 @@
 """`tracereel shard`."""
 
-import os
 from typing import Annotated
 
 import typer
 
-from simulator.devices.choice import choose_gpus, parse_device
+from simulator.devices.choice import parse_device
 from simulator.errors import InputError
-from simulator.ranks.place import Place
+from simulator.ranks.place import under_torchrun
 from simulator.sharding.dealing import Rule
 from simulator.sharding.forecast import empty_epoch, forecast, uneven_steps
 from simulator.trace.quantities import counted
 from tracereel.cli.inspect import report_file
 from tracereel.cli.ledger_report import print_ledger
 from tracereel.cli.options import Live, TraceOutput
+from tracereel.cli.ranks import gpus_for, speaks
 from tracereel.cli.terminal import complain, importing, progress, say
 from tracereel.cli.watch import watching
 
@@ -43,12 +43,12 @@ def shard(
     parse_device(device)
     if stream and shuffle:
         raise InputError("A stream has no indices to shuffle. Leave out --shuffle or --stream.")
-    steps, speaks = rule.steps(samples), "TORCHELASTIC_RUN_ID" not in os.environ or Place.of_this_process().rank == 0
+    steps = rule.steps(samples)
     if empty := empty_epoch(rule, steps):
         if not dry_run:
             raise InputError(empty)
         complain("warning", empty)
-    if speaks and (problem := uneven_steps(steps)):
+    if speaks() and (problem := uneven_steps(steps)):
         complain("warning", problem + " This run avoids that with DDP's join()." * (not dry_run))
     if dry_run:
         say("Dry run: worked out from the dealing rule. No process ran.", "bold")
@@ -57,16 +57,12 @@ def shard(
         return
 
     with importing("torch"):
-        from simulator.ranks.launcher import MOST_RANKS, launch, under_torchrun
+        from simulator.ranks.launcher import MOST_RANKS, launch
         from simulator.sharding.training import Training
     if ranks > MOST_RANKS and not under_torchrun():
         raise InputError(f"{ranks:,} processes are too many for one machine; the most is {MOST_RANKS}. Try --dry-run.")
-    choice = choose_gpus(device, int(os.environ["LOCAL_WORLD_SIZE"]) if under_torchrun() else ranks)
-    if speaks:
-        say(
-            f"{counted(ranks, 'rank')} on {'GPUs, with NCCL' if choice.gpus else 'the CPU, with gloo'}: {choice.reason}"
-        )
+    gpus = gpus_for(device, ranks, "rank")
     with watching(output, live), progress("Training") as trained:
-        launch(Training(rule, samples, stream, shuffle, seed, epochs), ranks, choice.gpus, output, trained)
-    if speaks:
+        launch(Training(rule, samples, stream, shuffle, seed, epochs), ranks, gpus, output, trained)
+    if speaks():
         report_file(output)

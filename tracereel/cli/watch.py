@@ -19,6 +19,7 @@ from simulator.trace.quantities import format_time
 from simulator.trace.reader import opened
 from tracereel.cli import terminal
 from tracereel.cli.options import TraceInput
+from tracereel.cli.ranks import speaks
 from tracereel.cli.terminal import complain, out, say
 from tracereel.cli.views import View, view_of
 
@@ -41,7 +42,7 @@ def watch(
 @contextmanager
 def watching(path: str, wanted: bool) -> Iterator[None]:
     """Draws the trace that the block is about to write."""
-    if not wanted or int(os.environ.get("RANK", "0") or 0):
+    if not wanted or not speaks():
         yield
         return
     file = Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises on an unknown user)

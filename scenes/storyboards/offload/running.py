@@ -66,7 +66,8 @@ def first_token(cast: Cast, script: Script) -> None:
     cost = f"{format_time(step.dur)} and {f'{format_bytes(copied)} of' if copied else 'no'} {cast.copies}"
     token = printable(step.token or "", 16).strip()
     result = f"Out comes one token, “{token}”" if token else f"That was one {noun}"
-    script.hold(f"{result}. It took {cost}.", dimmed=tiers)
+    gibberish = " Random weights write nonsense." * bool(token and cast.run.settings.get("random_weights"))
+    script.hold(f"{result}. It took {cost}.{gibberish}", dimmed=tiers)
 
 
 def _one_by_one(cast: Cast, script: Script, step: Step, visits: list[Visit], major: list[Visit]) -> None:
@@ -141,7 +142,7 @@ def _repetition(cast: Cast) -> str:
         )
         return f"The layers {how}: {amount} for every {noun}."
     if cast.policy == "lru" and min(needed) >= 0.9 * cast.summary.model_bytes:
-        return f"Each layer is dropped before its next turn, so every {noun} copies {each}."
+        return f"Each layer is dropped before its next turn, so every later {noun} copies {each}."
     return f"The cache keeps some layers for their next turn. A {noun} copies {each} on average."
 
 
@@ -237,13 +238,14 @@ def _lead_in(cast: Cast, script: Script, step: Step, visits: list[Visit], first:
 def _narrate(cast: Cast, script: Script, visit: Visit) -> None:
     route, compute = _route(cast, visit), visit.compute
     slowdown = _slow_enough(script, visit, compute.t - script.now)
+    weights = f"The weights of {subject([visit.layer])}" if cast.caches else "They"
     into = "the cache" if cast.caches else "the slot" if cast.tiers["gpu"].slot_bytes else cast.fast
     if isinstance(visit.transfers[-1], Map):
         caption = "Their file is mapped into memory. Nothing is copied: it is read as the layer computes."
     elif len(route) > 1:
-        caption = f"They are copied from {cast.phrase(route[0])}, through {cast.phrase(route[1])}, into {into}."
+        caption = f"{weights} are copied from {cast.phrase(route[0])}, through {cast.phrase(route[1])}, into {into}."
     else:
-        caption = f"They are copied from {cast.phrase(route[0])} into {into}. The original stays where it is."
+        caption = f"{weights} are copied from {cast.phrase(route[0])} into {into}. The original stays where it is."
     script.play(caption, visit.transfers[-1].end, slowdown)
     slowdown = min(slowdown, script.slowdown_for(compute.end, 2.6))
     who = subject([visit.layer])

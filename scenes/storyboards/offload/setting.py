@@ -17,7 +17,11 @@ def problem(cast: Cast, script: Script) -> None:
     size, room = cast.summary.model_bytes, cast.tiers["gpu"].capacity
     script.parts = Part.MODEL_BAR
     where, this = ("the CPU", "Its share of RAM") if cast.on_cpu else ("a GPU", "This GPU")
-    script.hold(f"We want to run {cast.model} on {where}. It has {format_bytes(size)} of weights.", motion=1.2)
+    script.hold(
+        f"We want to run {'a toy model' if cast.model == 'toy' else cast.model} on {where}. It has "
+        f"{format_bytes(size)} of weights.",
+        motion=1.2,
+    )
     script.parts |= Part.GPU_BAR
     if room is None:
         script.hold(f"No limit was recorded for {cast.fast}. How much did it have to hold?")
@@ -75,6 +79,8 @@ def plan(cast: Cast, script: Script) -> None:
         who = subject(cast.layers_of(on_disk))
         reason = "With no CPU budget" if "cpu" in cast.tiers and cast.tiers["cpu"].capacity == 0 else "For lack of room"
         caption = f"{reason}, {who} {who.verb('stays', 'stay')} on disk until needed."
+        if cast.caches:
+            caption = "Whatever neither the cache nor CPU RAM holds is read from disk when it is needed."
         script.hold(caption, spotlight=frozenset(on_disk))
 
 
@@ -134,7 +140,7 @@ def _fill_cache(cast: Cast, script: Script, placements: list[Transfer], slot: Sl
     )
     if cached := [placement for placement in placements if placement.t >= slot.t]:
         _place(script, "It starts with the first layers, as far as they fit.", cached, [])
-    victim = "unused for the longest" if cast.policy == "lru" else "whose next turn is farthest off"
+    victim = "least recently used" if cast.policy == "lru" else "whose next turn is farthest off"
     script.hold(f"To make room, the “{cast.policy}” policy drops the block {victim}.")
 
 

@@ -27,9 +27,7 @@ def verdict(cast: Cast, script: Script) -> None:
     script.hold(f"That is offloading: a {size} model ran with at most {peak} {cast.on_fast}.", motion=1.2)
     script.parts |= Part.TIME_SPLIT
     waiting = format_share(totals.waiting_share)
-    script.hold(
-        f"The price is time: {waiting} of it went to waiting for those {cast.copies}.", motion=1.2, dimmed=Part.FIGURES
-    )
+    script.hold(f"The price is time: {waiting} of it went to waiting for weights.", motion=1.2, dimmed=Part.FIGURES)
     to_gpu = sum(time for (_, target), time in totals.routes.items() if cast.kind(target) == "gpu")
     if cast.prefetches and to_gpu > totals.waiting:
         hidden = format_share(1 - totals.waiting / to_gpu)

@@ -9,7 +9,7 @@ from scenes.storyboards.offload.cast import Cast
 from scenes.storyboards.offload.shots import Part
 from scenes.storyboards.offload.shots import Shot as OffloadShot
 from scenes.widgets import theme
-from scenes.widgets.key import Meaning, figure, key
+from scenes.widgets.key import Meaning, figure, key, row_title
 from scenes.widgets.offload import traffic
 from scenes.widgets.offload.charts import COMPUTE_LANE, offload_timeline, route_name
 from scenes.widgets.offload.floor import ROW_TOPS, Floor
@@ -57,7 +57,7 @@ class OffloadsStage:
         weights = [Meaning("weights in memory", theme.RESIDENT)]
         return picture | key(
             {
-                "tiers": weights,
+                "tiers": [*weights, Meaning("weights that must be brought in", theme.STORED)],
                 "charts": [*weights, Meaning("being loaded", theme.TRANSIT), *meanings],
                 "figures": [],
                 "split": [*meanings, Meaning("between layers", theme.OUTLINE)],
@@ -87,7 +87,7 @@ class OffloadsStage:
                 row |= traffic.copy_growing(cast, floor, state, transfer)
         picture = moved(row, 0, top + 50 - ROW_TOPS["gpu"])
         if shot.stage == "tiers":
-            return picture
+            return picture | self._elsewhere(side, top + 190)
         totals = state.totals - self._totals_at(side, start)
         picture |= figure(
             "elapsed", format_time(now - start), "so far" if now < end else "done", _FIGURES_LEFT, top + 62
@@ -101,6 +101,19 @@ class OffloadsStage:
         if note:
             picture["note",] = Label(note, MARGIN, timeline.bottom + 26, color=theme.FAINT)
         return picture
+
+    def _elsewhere(self, side: int, top: float) -> Picture:
+        """The weights that have no home where the layers compute, on the same scale."""
+        cast = self.casts[side]
+        size = cast.summary.model_bytes - cast.tiers["gpu"].placed_bytes
+        if not cast.streams or size * self.floors[side].scale > RIGHT - LEFT:
+            return {}
+        homes = " and ".join(cast.title(row) for row, tier in cast.tiers.items() if row != "gpu" and tier.units)
+        box = Box(LEFT, top, size * self.floors[side].scale, 60, theme.STORED)
+        return row_title("elsewhere", "The rest", format_bytes(size), top + 30) | {
+            ("elsewhere",): box,
+            ("elsewhere", "home"): Label(homes, LEFT + 16, top + 30, Type.LABEL, bold=True),
+        }
 
     def _timeline_of(self, side: int, start: int, end: int, length: int) -> tuple[Timeline, str | None]:
         cast = self.casts[side]
@@ -131,7 +144,10 @@ class OffloadsStage:
         scale, x = (RIGHT - LEFT) / max(1, self.comparison.slower.time), float(LEFT)
         if shot.stage == "figures":
             bar = Box(LEFT, top + 176, own.time * scale * ease(progress), 64, theme.MUTED, radius=4)
-            return picture | {("whole",): bar}
+            return picture | {
+                ("whole",): bar,
+                ("whole", "name"): Label(f"time per {noun}", MARGIN, bar.centre[1], Type.SMALL + 2, theme.MUTED),
+            }
         for name, color in _SHARES.items():
             box = Box(x, top + 176, own.times[name] * scale, 64, color, theme.BACKGROUND, radius=4)
             if color == theme.WAITING:

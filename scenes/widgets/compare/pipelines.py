@@ -39,7 +39,9 @@ class PipelinesStage:
             drawn = self._timeline(side, shot.idle).draw(now)
             drawn["name",] = Label(self._names[side], MARGIN, top, Type.CAPTION, bold=True)
             if shot.piles:
-                drawn |= self._piles(side, self._replays[side].at(now).stages, drawn)
+                drawn |= self._piles(
+                    side, self._replays[side].at(now).stages, drawn, at_peak=shot.start == self._length
+                )
             picture |= within(side, drawn if shot.focus in (None, side) else dimmed(drawn))
         return picture
 
@@ -49,10 +51,16 @@ class PipelinesStage:
             self.charts[side], idle, self._length, top, top + min(264, 46 * len(self.charts[side].stages)), _CHART_RIGHT
         )
 
-    def _piles(self, side: int, state: Stages, chart: Picture) -> Picture:
+    def _piles(self, side: int, state: Stages, chart: Picture, at_peak: bool) -> Picture:
         scale = _PILES_ROOM / max(1, *(each.peak for each in self.charts))
         picture: Picture = {
-            ("piles",): Label("activations", _PILES_LEFT, _TOPS[side] + 12, Type.SMALL + 2, theme.MUTED)
+            ("piles",): Label(
+                "activations at their peak" if at_peak else "activations",
+                _PILES_LEFT,
+                _TOPS[side] + 12,
+                Type.SMALL + 2,
+                theme.MUTED,
+            )
         }
         picture["piles", "most"] = Label("at most", RIGHT, _TOPS[side] + 12, Type.SMALL + 2, theme.MUTED, align=1)
         for stage in shown_stages(self.charts[side]):
@@ -63,7 +71,7 @@ class PipelinesStage:
             picture["peak", stage, "label"] = Label(
                 format_bytes(peak), RIGHT, lane.centre[1], color=ACTIVATIONS, align=1, bold=True
             )
-            for (_, microbatch), size in state.held[stage].items():
+            for (_, microbatch), size in (state.fullest.get(stage, {}) if at_peak else state.held[stage]).items():
                 edge = theme.PANEL if size * scale > 5 else None
                 picture["pile", stage, microbatch] = Box(
                     x, lane.y, size * scale, lane.height, ACTIVATIONS, edge, radius=3, z=1

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 from scenes.storyboards.offload.cast import Cast
 from scenes.widgets import theme
-from scenes.widgets.key import figure, row_title
+from scenes.widgets.key import headline, row_title
 from scenes.widgets.offload.blocks import block, grouped, seat
 from scenes.widgets.offload.charts import route_name
 from scenes.widgets.shapes import Box, Hatch, Label, Line, Picture, ease, faded, staggered
-from scenes.widgets.theme import LEFT, MARGIN, RIGHT, WIDTH, Type
+from scenes.widgets.theme import LEFT, MARGIN, RIGHT, Type
 from scenes.widgets.typesetting import width_of
 from simulator.trace.quantities import format_bytes, format_share, format_time
 
@@ -81,13 +81,11 @@ def figures(cast: Cast, progress: float, alone: bool) -> Picture:
         ),
         ("back", summary.per_step(summary.totals.copied_back), f"copied back from {cast.fast}", theme.TEXT),
     )
-    picture: Picture = {}
-    for index, (name, size, meaning, color) in enumerate(rows):
-        drawn = figure(
-            name, format_bytes(size), meaning, WIDTH / 2 + (index - 1) * 570, 470 if alone else 262, color, large=True
-        )
-        picture |= faded(drawn, staggered(progress, index, len(rows)))
-    return picture
+    return headline(
+        [(name, format_bytes(size), meaning, color) for name, size, meaning, color in rows],
+        470 if alone else 262,
+        progress,
+    )
 
 
 def time_split(cast: Cast, progress: float) -> Picture:

@@ -30,7 +30,7 @@ def offload_timeline(cast: Cast, start: int, end: int) -> tuple[Timeline, str | 
         each = -(-len(steps) // _MOST_SUMS)
         bars = list(_sums(cast, [*(step.t for step in steps[::each]), end]))
         noun = cast.summary.step_noun
-        note = f"sums per {noun}" if each == 1 else f"sums of {each}"
+        note = f"totals per {noun}" if each == 1 else f"sums of {each}"
     elif len(bars := list(_spans(cast, start, end))) > _MOST_BARS:
         bars = list(_sums(cast, [start + (end - start) * i // _MOST_SUMS for i in range(_MOST_SUMS + 1)]))
         note = "sums of layers"

@@ -88,7 +88,8 @@ def busy_slot(cast: Cast, floor: Floor, kind: str, units: list[str]) -> Picture:
     picture: Picture = {("flow", kind): replace(box, fill=theme.TRANSIT, stroke=theme.PANEL, stroke_width=3, z=2)}
     numbers = [cast.number(unit) for unit in cast.major(units)]
     ranges = ", ".join(number_ranges(number for number in numbers if number is not None))
-    if None not in numbers and first_fitting([ranges], box.width - 8, theme.Type.SMALL, bold=True):
+    ranges = "the layers take turns" if None in numbers else ranges
+    if first_fitting([ranges], box.width - 8, theme.Type.SMALL, bold=True):
         picture["flow", kind, "label"] = Label(ranges, *box.centre, color=theme.INK, align=0.5, bold=True)
     return picture
 

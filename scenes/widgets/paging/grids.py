@@ -61,7 +61,10 @@ class Grids:
                 end = frame.bottom if line == self._lines - 1 else frame.y + full
                 picture["grid", matrix.name, line, column] = Line(((x, y), (x, end)), theme.BACKGROUND, 1.5, z=1)
         if is_table:
-            note = f"{self._cast.home} · each cell is {counted(self.rows_per_cell, 'row')}"
+            note = (
+                f"{self._cast.home} · each cell is {counted(self.rows_per_cell, 'row')}"
+                + ", and lights for any of them" * (self.rows_per_cell > 1)
+            )
             picture["grid", "note"] = Label(note, LEFT, TOP + HEIGHT + 26, color=theme.MUTED)
         return picture
 

@@ -7,10 +7,10 @@ from dataclasses import replace
 from scenes.storyboards.beats import Beat
 from scenes.storyboards.paging import Cast, Scene, Shot, paging_storyboard
 from scenes.widgets import theme
-from scenes.widgets.key import Meaning, figure, key, row_title
+from scenes.widgets.key import Meaning, figure, headline, key, row_title
 from scenes.widgets.paging.grids import HEIGHT, TOP, Grids
 from scenes.widgets.shapes import Box, Label, Line, Picture, ease, faded, swoop
-from scenes.widgets.theme import LEFT, RIGHT, WIDTH, Color, Type
+from scenes.widgets.theme import LEFT, RIGHT, Color, Type
 from scenes.widgets.timeline import speed
 from scenes.widgets.typesetting import shortened, width_of
 from simulator.trace.events import Matrix
@@ -219,9 +219,7 @@ class PagingStage:
             ("per step", format_bytes(pages.bytes_in / steps), "copied to the GPU per step", theme.TRANSIT),
             ("back", format_bytes(pages.bytes_out / steps), "written back per step", theme.TRANSIT),
         )
-        picture: Picture = {}
-        for index, (name, value, meaning, color) in enumerate(rows):
-            picture |= figure(name, value, meaning, WIDTH / 2 + (index - 1) * 570, 290, color, large=True)
+        picture = headline(rows, 290)
         for name, title, size, color, y in (
             ("whole", "In all", pages.total, theme.STORED, 540),
             ("peak", "On the GPU", pages.peak, theme.RESIDENT, 680),

@@ -7,10 +7,10 @@ from itertools import accumulate
 from scenes.storyboards.beats import Beat
 from scenes.storyboards.pipeline import Shot, pipeline_storyboard, shown_stages
 from scenes.widgets import theme
-from scenes.widgets.key import Meaning, figure, key, row_title
+from scenes.widgets.key import Meaning, headline, key, row_title
 from scenes.widgets.pipeline.chart import ACTIVATIONS, PHASES, chart_meanings, lane_of, stage_timeline
 from scenes.widgets.shapes import Box, Label, Line, Picture, dimmed, ease, faded, staggered
-from scenes.widgets.theme import LEFT, MARGIN, RIGHT, WIDTH, Type
+from scenes.widgets.theme import LEFT, MARGIN, RIGHT, Type
 from scenes.widgets.timeline import speed
 from scenes.widgets.typesetting import first_fitting, shortened, width_of
 from simulator.trace.quantities import counted, format_bytes, format_share, printable
@@ -219,13 +219,7 @@ class PipelineStage:
             ),
             ("peak", format_bytes(chart.peak), "of activations on the fullest stage", ACTIVATIONS),
         ]
-        picture: Picture = {}
-        for index, (name, value, meaning, color) in enumerate(rows):
-            picture |= faded(
-                figure(name, value, meaning, WIDTH / 2 + (index - 1) * 570, 320, color, large=True),
-                staggered(arrival, index, 3),
-            )
-        return picture
+        return headline(rows, 320, arrival)
 
 
 def _mix(a: float, b: float, share: float) -> float:
