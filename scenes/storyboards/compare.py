@@ -39,7 +39,6 @@ def compare_storyboard(comparison: Comparison, casts: list[Cast]) -> Storyboard[
     too_many = ", more than fit" * any(cast.streams for cast in casts)
     opening = [
         Beat(
-            f"One model, {casts[0].model}, has {size} of "
             f"{casts[0].model} has {size} of weights{too_many}. It is run in two ways. Which is faster, and why?",
             Shot("tiers", one),
         )

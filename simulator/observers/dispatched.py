@@ -34,7 +34,7 @@ class _Holder:
 
 class Dispatched:
     def __init__(self, root: nn.Module) -> None:
-        self._root = weakref.ref(root)
+        self._root, self._root_hook = weakref.ref(root), vars(root).get("_hf_hook")
         self._holders: weakref.WeakKeyDictionary[nn.Module, _Holder] = weakref.WeakKeyDictionary()
         self._declared: list[events.Event] = []
         self._bytes: dict[str, int] = {}
@@ -50,6 +50,9 @@ class Dispatched:
         self._loaded: dict[str, str] = {}
         self._step_start: Mark | None = None
         self._steps, self._generating = 0, False
+
+    def was_dispatched_anew(self, module: nn.Module) -> bool:
+        return module is self._root() and vars(module).get("_hf_hook") is not self._root_hook
 
     def enter(self, hook: Any, module: nn.Module, load: Callable[[], Any]) -> Any:
         holder, clock, journal = self._holders.get(module), self._clock, self._open()

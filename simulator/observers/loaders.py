@@ -57,7 +57,7 @@ class Loaders:
         index = original(iterator)
         # Workers are handed indices before the iterator is known to be wanted.
         if iterator in self._drawn or (iterator._num_workers and not iterator._num_yielded):
-            self._drawn.setdefault(iterator, deque()).append(copy.copy(index))
+            self._drawn.setdefault(iterator, deque()).append(list(index) if isinstance(index, list) else index)
         return index
 
     def fetch(self, original: Callable[..., Any], iterator: Any) -> Any:
@@ -81,7 +81,9 @@ class Loaders:
         try:
             samples = [
                 operator.index(index) % (its_pass.loader.size or 2**63)
-                for index in (drawn if iterator._auto_collation else [drawn])
+                for index in (
+                    drawn if isinstance(drawn, list | tuple | range) or getattr(drawn, "ndim", 0) else [drawn]
+                )
             ]
         except TypeError:  # Keys that are not numbers cannot be traced, and the script must go on all the same.
             del self._passes[iterator]
@@ -100,7 +102,8 @@ class Loaders:
             yield from original(outer)
             return
         self._prepared[base] = its_pass = self._begin(base, "accelerate")
-        its_pass.looks_ahead, its_pass.step, skipped = True, outer.skip_batches, outer.skip_batches
+        its_pass.looks_ahead, skipped = True, outer.skip_batches
+        its_pass.step = skipped + sum(getattr(sampler, "skip_batches", 0) for sampler in samplers_of(base))
         if its_pass.loader.stream:
             self._streams[base.dataset] = its_pass
         for batch in original(outer):

@@ -14,7 +14,8 @@ class Models:
         self._undo: ExitStack = patches.undo
 
     def _watch(self, module: Any, is_root: bool) -> Any:
-        if is_root and module not in self._by_module:
+        known = self._by_module.get(module)
+        if is_root and (known is None or known.was_dispatched_anew(module)):
             from simulator.observers.dispatched import Dispatched  # imports torch
 
             watched = Dispatched(module)

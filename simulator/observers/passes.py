@@ -26,7 +26,7 @@ def samplers_of(loader: Any) -> list[Any]:
         found.append(sampler)
         sampler = (
             getattr(sampler, "batch_sampler", None)
-            if is_a(sampler, "BatchSamplerShard")
+            if is_a(sampler, "BatchSamplerShard") or is_a(sampler, "SkipBatchSampler")
             else getattr(sampler, "sampler", None)
         )
     return found

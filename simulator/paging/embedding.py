@@ -80,6 +80,7 @@ class PagedEmbedding(nn.Module):
         nn.Module.__init__(self)
         self.num_embeddings, self.embedding_dim = table.rows, table.width(ROWS)
         self.pager = Pager(table, device)
+        self._trains = True
         self.gradients: list[tuple[Array, torch.Tensor]] = []
         self._awaiting: weakref.WeakSet[Any] = weakref.WeakSet()  # lookups that a backward pass may still reach
         return self
@@ -88,7 +89,7 @@ class PagedEmbedding(nn.Module):
         found, pager = checked_ids(ids, self.num_embeddings), self.pager
         distinct, inverse = np.unique(found, return_inverse=True)
         places = torch.from_numpy(inverse.reshape(found.shape)).to(pager.device.torch_device)
-        trains = torch.is_grad_enabled() and pager.table.writable
+        trains = torch.is_grad_enabled() and pager.table.writable and self._trains
         with pager.page():
             idle = not self._awaiting and not self.gradients
             if idle:
@@ -100,6 +101,10 @@ class PagedEmbedding(nn.Module):
                 return cast(torch.Tensor, cast(Any, _Lookup).apply(anchor, self, distinct, places, rows))
             pager.release()
             return nn.functional.embedding(places, rows)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        self._trains = requires_grad
+        return self
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self.gradients = []

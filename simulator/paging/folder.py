@@ -44,6 +44,13 @@ def write_npy(path: Path, dtype: np.dtype[Any], shape: tuple[int, ...], chunks: 
         os.fsync(file.fileno())
 
 
+def _unlock(lock: int, owner: int) -> None:
+    """Closing alone would leave it locked for as long as any forked worker lives."""
+    if os.getpid() == owner:
+        fcntl.flock(lock, fcntl.LOCK_UN)
+    os.close(lock)
+
+
 class Folder:
     def __init__(self, path: Path, writable: bool = True) -> None:
         self.path, self.writable = path, writable
@@ -51,7 +58,7 @@ class Folder:
             self._lock = os.open(path, os.O_RDONLY)
         except OSError as error:
             raise InputError(f"Cannot open the table {path}: {error.strerror}.") from None
-        self._closer = weakref.finalize(self, os.close, self._lock)
+        self._closer = weakref.finalize(self, _unlock, self._lock, os.getpid())
         try:
             fcntl.flock(self._lock, (fcntl.LOCK_EX if writable else fcntl.LOCK_SH) | fcntl.LOCK_NB)
         except BlockingIOError:

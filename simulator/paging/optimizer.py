@@ -80,6 +80,8 @@ class PagedOptimizer(optim.Optimizer):
                     for name, rows in zip(names, values, strict=True):
                         pager.page_out(name, ids, rows)
             finally:
+                # A parent module's `zero_grad` cannot reach the table, so its gradients must not outlive their step.
+                self._embedding.zero_grad()
                 pager.release()
             pager.step += 1
         return loss

@@ -169,13 +169,14 @@ class RowStore:
         """Adds to whole rows, or to the cells at `columns`. Repeats all count, as in `numpy.add.at`."""
         found = checked_ids(ids, self._table.rows)
         distinct, inverse = np.unique(found, return_inverse=True)
-        rows, inverse = self._table.get(ROWS, distinct), inverse.reshape(found.shape)
-        if columns is None:
-            np.add.at(rows, inverse, self._fitted(values, (*found.shape, self.shape[1])))
-        else:
-            cells = self._fitted(checked_ids(columns, self.shape[1], "column"), found.shape, np.dtype(np.int64))
-            np.add.at(rows, (inverse, cells), self._fitted(values, found.shape))
-        self._table.put(ROWS, distinct, rows)
+        with self._table.lock:
+            rows, inverse = self._table.get(ROWS, distinct), inverse.reshape(found.shape)
+            if columns is None:
+                np.add.at(rows, inverse, self._fitted(values, (*found.shape, self.shape[1])))
+            else:
+                cells = self._fitted(checked_ids(columns, self.shape[1], "column"), found.shape, np.dtype(np.int64))
+                np.add.at(rows, (inverse, cells), self._fitted(values, found.shape))
+            self._table.put(ROWS, distinct, rows)
 
     def export(self, path: PathLike) -> None:
         """Writes a plain `.npy` file."""

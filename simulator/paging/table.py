@@ -3,6 +3,7 @@
 import os
 import shutil
 import tempfile
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -16,6 +17,7 @@ from simulator.errors import InputError
 from simulator.paging import matrices
 from simulator.paging.folder import Folder, write_npy, writing
 from simulator.paging.matrices import Array, LoggedMatrix, Matrix, MemoryMatrix, as_tensor
+from simulator.trace.quantities import format_bytes
 
 PathLike = str | os.PathLike[str]
 Allocate = Callable[[int], torch.Tensor]
@@ -30,6 +32,11 @@ def in_ram(nbytes: int) -> torch.Tensor:
 def chunk_ranges(rows: int, row_bytes: int) -> Iterator[range]:
     step = max(1, _CHUNK_BYTES // row_bytes)
     return (range(start, min(rows, start + step)) for start in range(0, rows, step))
+
+
+def _remove(path: str, owner: int) -> None:
+    if os.getpid() == owner:
+        shutil.rmtree(path, ignore_errors=True)
 
 
 def _raw(array: Array) -> Array:
@@ -48,6 +55,8 @@ class Table:
         self._matrices: dict[str, Matrix] = {}
         self._entries: dict[str, dict[str, Any]] = {}
         self._closed = False
+        self._usual_store, self._process = store, os.getpid()
+        self.lock = threading.RLock()
 
     @classmethod
     def create(
@@ -65,7 +74,7 @@ class Table:
             table.add(ROWS, shape[1], chunks)
             return table
         if path is None:
-            weakref.finalize(table, shutil.rmtree, path := tempfile.mkdtemp(prefix="tracereel-table-"), True)
+            weakref.finalize(table, _remove, path := tempfile.mkdtemp(prefix="tracereel-table-"), os.getpid())
         with Folder.created(Path(path).expanduser().absolute()) as table.folder:
             table.add(ROWS, shape[1], chunks)
             table.save()
@@ -78,6 +87,7 @@ class Table:
             manifest = folder.manifest()
             table = cls(manifest["rows"], np.dtype(manifest["dtype"]), store or manifest["store"], allocate)
             table.folder, table.writable, table.notes = folder, writable, manifest["notes"]
+            table._usual_store = manifest["store"]
             for name, entry in manifest["matrices"].items():
                 table._entries[name], table._matrices[name] = entry, table._load(name, entry)
         except BaseException as error:
@@ -102,17 +112,22 @@ class Table:
             raise InputError(
                 "This table is closed. Open it again." if self._closed else "This table is open for reading only."
             )
+        if to_write and self.folder is not None and self._process != os.getpid():
+            raise InputError(
+                "This table's writer is the process that opened it, and this one is a fork. Write from there."
+            )
         return self._matrices[name]
 
     def width(self, name: str) -> int:
         return self._matrices[name].row_bytes // self.dtype.itemsize
 
     def get(self, name: str, ids: Array) -> Array:
-        rows = self.matrix(name).get(ids)
+        with self.lock:
+            rows = self.matrix(name).get(ids)
         return rows.view(self.dtype) if len(ids) else np.zeros((0, self.width(name)), self.dtype)
 
     def put(self, name: str, ids: Array, values: Array) -> None:
-        with writing(self.folder.path if self.folder else "the table"):
+        with self.lock, writing(self.folder.path if self.folder else "the table"):
             self.matrix(name, to_write=True).put(ids, _raw(values))
 
     def chunks(self, name: str) -> Iterator[Array]:
@@ -145,7 +160,7 @@ class Table:
             raise InputError("This table has no path to be saved to. Give path= when creating it, or export it.")
         logged = [matrix for matrix in self._matrices.values() if isinstance(matrix, LoggedMatrix)]
         try:
-            with writing(folder.path):
+            with self.lock, writing(folder.path):
                 entries = {name: self._written(folder, name) for name in self._matrices}
                 for matrix in logged:
                     matrix.protect_current(only=False)
@@ -153,7 +168,7 @@ class Table:
                     {
                         "rows": self.rows,
                         "dtype": self.dtype.str,
-                        "store": self.store,
+                        "store": self._usual_store,
                         "matrices": entries,
                         "notes": self.notes,
                     }
@@ -183,7 +198,12 @@ class Table:
         return entry | {"base": file, "index": None}
 
     def _in_memory(self, row_bytes: int, chunks: Iterable[Array]) -> MemoryMatrix:
-        memory, start = self._allocate(self.rows * row_bytes).view(self.rows, row_bytes), 0
+        try:
+            memory, start = self._allocate(self.rows * row_bytes).view(self.rows, row_bytes), 0
+        except MemoryError:
+            raise InputError(
+                f"{format_bytes(self.rows * row_bytes)} of rows do not fit in RAM. Use the disk store."
+            ) from None
         for chunk in chunks:
             memory[start : (start := start + len(chunk))] = as_tensor(_raw(chunk))
         return MemoryMatrix(memory)

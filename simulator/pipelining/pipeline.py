@@ -198,7 +198,9 @@ class Pipeline:
                 buffer.copy_(before)
         if not is_last:
             dist.send_object_list([tree_map_only(torch.Tensor, torch.Tensor.cpu, output)], dst=here.rank + 1)
-        module = StageModule(self.layers, Packing.of(arrived) if here.rank else None, is_last)
+        module = StageModule(
+            self.layers, Packing.of(arrived) if here.rank else None, None if is_last else Packing.of(output)
+        )
         return module, packed(arrived) if here.rank else (torch.zeros(1, device=self.device),), packed(output)
 
 

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from simulator.devices.base import Device, Mark
 from simulator.devices.journal import Journal
+from simulator.errors import RunError
 from simulator.trace import events
 
 Tensors = tuple[torch.Tensor, ...]
@@ -25,12 +26,16 @@ class Packing:
     shape: Any
     constants: list[Any]
     is_tensor: list[bool]
+    forms: list[Any]
 
     @classmethod
     def of(cls, value: Any) -> "Packing":
         leaves, shape = tree_flatten(value)
         is_tensor = [isinstance(leaf, torch.Tensor) for leaf in leaves]
-        return cls(shape, [None if tensor else leaf for leaf, tensor in zip(leaves, is_tensor, strict=True)], is_tensor)
+        forms = [(list(leaf.shape), leaf.dtype) for leaf in leaves if isinstance(leaf, torch.Tensor)]
+        return cls(
+            shape, [None if tensor else leaf for leaf, tensor in zip(leaves, is_tensor, strict=True)], is_tensor, forms
+        )
 
     def unpack(self, tensors: Tensors) -> Any:
         remaining = iter(tensors)
@@ -51,16 +56,24 @@ def packed(value: Any) -> Tensors:
 class StageModule(nn.Module):
     """The first stage takes its input from `feed`, and the last hands its output to `finish`."""
 
-    def __init__(self, layers: nn.Sequential, arriving: Packing | None, is_last: bool) -> None:
+    def __init__(self, layers: nn.Sequential, arriving: Packing | None, leaving: Packing | None) -> None:
         super().__init__()
-        self.layers, self.arriving, self.is_last = layers, arriving, is_last
+        self.layers, self.arriving, self.leaving = layers, arriving, leaving
         self.microbatch = 0
         self.feed: Callable[[int], Any]
         self.finish: Callable[[int, Any], torch.Tensor]
 
     def forward(self, *tensors: torch.Tensor) -> Tensors:
-        output = self.layers(self.feed(self.microbatch) if self.arriving is None else self.arriving.unpack(tensors))
-        results = list(packed(self.finish(self.microbatch, output) if self.is_last else output))
+        # Cloned, since a layer may work in place, which autograd forbids on what was received.
+        arrived = tuple(tensor.clone() if tensor.requires_grad else tensor for tensor in tensors)
+        output = self.layers(self.feed(self.microbatch) if self.arriving is None else self.arriving.unpack(arrived))
+        if self.leaving is not None and (now := Packing.of(output)) != self.leaving:
+            raise RunError(
+                "What passes between stages must have the same shapes and plain values in every micro-batch, but "
+                f"{self.leaving.forms} {self.leaving.constants} became {now.forms} {now.constants}. Pad it, or "
+                "use tensors."
+            )
+        results = list(packed(self.finish(self.microbatch, output) if self.leaving is None else output))
         # An input that the layers did not use must still get a gradient, of zeros, to send back.
         first = next((index for index, result in enumerate(results) if result.requires_grad), None)
         for tensor in tensors if first is not None and len(tensors) > 1 else ():
@@ -94,8 +107,11 @@ class RecordedStage(PipelineStage):
 
     def forward_one_chunk(self, fwd_chunk_id: int, *args: Any, **kwargs: Any) -> Any:
         self.submod.microbatch = fwd_chunk_id  # type: ignore[assignment]
-        with self._working("forward", fwd_chunk_id):
-            return super().forward_one_chunk(fwd_chunk_id, *args, **kwargs)
+        try:
+            with self._working("forward", fwd_chunk_id):
+                return super().forward_one_chunk(fwd_chunk_id, *args, **kwargs)
+        except RuntimeError as error:
+            raise (error.__cause__ or error) from None  # torch wraps a layer's error in one that does not name it.
 
     def backward_one_chunk(self, bwd_chunk_id: int, *args: Any, **kwargs: Any) -> Any:
         with self._working("backward", bwd_chunk_id) if self.has_backward else nullcontext():

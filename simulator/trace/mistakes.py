@@ -14,8 +14,8 @@ def loader_mistakes(run: Run, epochs: list[Epoch]) -> Iterator[tuple[str, str]]:
     if not whole:
         return
     ledger = whole[0].ledger(run)
-    for before, after in pairwise(whole) if run.settings.get("shuffle") and run.engine != "tracereel" else ():
-        if _batches(before) == _batches(after) and ledger.distinct > 3:
+    for before, after in pairwise(whole[:2]) if run.settings.get("shuffle") and run.engine != "tracereel" else ():
+        if all(_batches(before) == _batches(epoch) for epoch in whole) and ledger.distinct > 3:
             yield (
                 "set_epoch",
                 (

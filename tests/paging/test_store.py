@@ -4,6 +4,7 @@ import os
 import signal
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -164,3 +165,18 @@ def test_nothing_is_overwritten_and_a_writer_is_alone(tmp_path):
             misuse()
     first.close()
     assert RowStore.open(tmp_path / "t", readonly=True).shape == (3, 2)
+
+
+def test_threads_take_turns_and_a_fork_may_read_but_not_write(tmp_path):
+    store = RowStore(8, 1, "i8", store="disk", path=tmp_path / "t")
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda row: store.add_at([row % 8], 1), range(800)))
+
+    def in_a_fork():
+        with pytest.raises(TracereelError, match="fork"):
+            store.put(0, 0)
+        assert (whole(store) == 100).all()
+
+    (process := multiprocessing.get_context("fork").Process(target=in_a_fork)).start()
+    process.join()
+    assert process.exitcode == 0

@@ -50,8 +50,7 @@ def train(table, optimizer, steps, scheduled=False):
     for step in steps:
         generator = torch.Generator().manual_seed(step)
         near, far, _never_used = (table(torch.randint(30, shape, generator=generator)) for shape in ((2, 3), (4,), ()))
-        if step % 7:  # Otherwise the gradients of two steps add up.
-            optimizer.zero_grad()
+        optimizer.zero_grad()
         (near @ far.T).sin().sum().backward()
         optimizer.step()
         if scheduler:
@@ -144,6 +143,17 @@ def test_it_is_called_like_nn_embedding(ids):
 def test_misuse_is_refused(misuse, words):
     with pytest.raises(TracereelError, match=words):
         misuse(PagedEmbedding.from_pretrained(WEIGHT))
+
+
+def test_a_step_uses_its_gradients_up_and_a_frozen_table_has_none():
+    table = PagedEmbedding(2, 1, init="zeros")
+    model, optimizer = nn.Sequential(table), PagedOptimizer(table, optim.SGD, lr=1)
+    for _ in range(4):
+        model.zero_grad()
+        model(torch.tensor([0])).sum().backward()
+        optimizer.step()
+    assert table.to_tensor().tolist() == [[-4], [0]]
+    assert not table.requires_grad_(False)(torch.tensor([0])).requires_grad
 
 
 def test_the_audit_notices_a_row_that_is_not_written_back(recording, tmp_path):

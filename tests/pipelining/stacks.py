@@ -103,6 +103,18 @@ def match_the_unsplit_model(folder, device, progress):
     return True
 
 
+class Trim(nn.Module):
+    def forward(self, x):
+        return x[:, : int(x.max())]
+
+
+def work_in_place_and_change_shape(device, progress):
+    x = torch.tensor([[2.0, 2.0], [1.0, 1.0]])
+    layers = [nn.Linear(2, 2), nn.ReLU(inplace=True), nn.Linear(2, 2)]
+    tracereel.pipeline(layers, placement=[1, 2]).step(x, x, nn.functional.mse_loss)
+    tracereel.pipeline([Trim(), nn.Identity()], microbatches=2)(x)
+
+
 def die_in_the_second_step(device, progress):
     layers = plain_stack()
     pipe, x = tracereel.pipeline(layers, microbatches=4), torch.ones(4, 256)

@@ -14,7 +14,7 @@ from simulator.trace.events import Receive, Send, Stage, Work
 from simulator.trace.schedule import Chart, retimed
 from tests.commands import assert_bad_input
 from tests.models import GPT2, SMOLLM2, hub_folder
-from tests.pipelining.stacks import die_in_the_second_step, match_the_unsplit_model
+from tests.pipelining.stacks import die_in_the_second_step, match_the_unsplit_model, work_in_place_and_change_shape
 
 
 def test_no_placement_has_a_smaller_largest_stage():
@@ -102,6 +102,11 @@ def test_the_audit_finds_work_that_cannot_have_happened(recording, tmp_path, eve
     rules = {finding.rule for finding in violations(audit(tracereel.read(tmp_path / "run.jsonl").run()))}
     assert rule in rules
     assert ("busy" in rules) == (victim.get("dur") == 10**9)
+
+
+def test_a_shape_that_changes_between_micro_batches_is_refused():
+    with pytest.raises(tracereel.TracereelError, match="same shapes"):
+        launch(work_in_place_and_change_shape, 2)
 
 
 def test_a_stage_that_dies_ends_the_run_cleanly(tmp_path):

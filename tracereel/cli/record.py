@@ -7,6 +7,7 @@ import sys
 import traceback
 import warnings
 from pathlib import Path
+from types import ModuleType
 from typing import Annotated
 
 import typer
@@ -70,8 +71,14 @@ def _run(command: list[str]) -> None:
         sys.argv, sys.path[0] = command[1:], str(Path.cwd())
         runpy.run_module(command[1], run_name="__main__", alter_sys=True)
     else:
-        sys.argv, sys.path[0] = command, str(Path(command[0]).resolve().parent)
-        runpy.run_path(command[0], run_name="__main__")
+        sys.argv, script = command, Path(command[0]).absolute()
+        if script.is_dir():
+            runpy.run_path(command[0], run_name="__main__")
+            return
+        # Unlike runpy's, this module outlives the script, as exit handlers may need it to.
+        sys.path[0], main = str(script.resolve().parent), ModuleType("__main__")
+        main.__file__, sys.modules["__main__"] = str(script), main
+        exec(compile(script.read_bytes(), script, "exec", dont_inherit=True), vars(main))
 
 
 def _print_as_python_would(error: Exception) -> None:
