@@ -82,7 +82,7 @@ class Loaders:
             samples = [
                 operator.index(index) % (its_pass.loader.size or 2**63)
                 for index in (
-                    drawn if isinstance(drawn, list | tuple | range) or getattr(drawn, "ndim", 0) else [drawn]
+                    drawn if isinstance(drawn, list | tuple | range) or getattr(drawn, "shape", None) else [drawn]
                 )
             ]
         except TypeError:  # Keys that are not numbers cannot be traced, and the script must go on all the same.
