@@ -40,7 +40,8 @@ lesson_offload() {
 
 lesson_compare() {
     choose_model --gpu 256MB
-    film_both compare/prefetch "--prefetch 0" "--prefetch 1" offload "${model[@]}" --cpu 0 --link 3GB/s
+    # One thread computes, which leaves the emulated link a core of its own.
+    OMP_NUM_THREADS=1 film_both compare/prefetch "--prefetch 0" "--prefetch 1" offload "${model[@]}" --cpu 0 --link 3GB/s
     setup accelerate
     film_both compare/accelerate "--engine accelerate" "" offload "${model[@]}" --cpu 0
     choose_model --gpu 360MB

@@ -41,7 +41,7 @@ def main(folder: Path, names: list[str]) -> None:
     for name in names:
         traces = [ASSETS / trace for trace in LESSONS[name]]
         full, peak = timed("tracereel", "render", *traces, "-o", folder)
-        preview, _ = timed("tracereel", "render", *traces, "-o", folder, "--quality", "preview")
+        preview, _ = timed("tracereel", "render", *traces, "-o", folder / "preview", "--quality", "preview")
         results[name] = programme_of(Video(folder / f"{name}.mp4")).seconds, full, peak, preview
     # One baseline, as long as the longest lesson. Scaling it down shrinks its start-up too, which counts against us.
     longest = max(length for length, *_ in results.values())
@@ -58,7 +58,7 @@ def main(folder: Path, names: list[str]) -> None:
     if "offload" in results:
         sample = ASSETS / "offload.jsonl"
         repeated(sample, folder / "long.jsonl", 10 * len(sample.read_text().splitlines()))
-        longer, _ = timed("tracereel", "render", folder / "long.jsonl", "-o", folder)
+        longer, _ = timed("tracereel", "render", folder / "long.jsonl", "-o", folder / "long")
         print(f"Offload with ten times the events: {longer / results['offload'][1] - 1:+.0%} (target: at most 20%)")
 
 

@@ -1,5 +1,7 @@
 """The Manim scene that every lesson extends: it plays a storyboard, beat by beat, on one canvas."""
 
+import functools
+import math
 import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -76,17 +78,27 @@ class Lesson(Scene):
         for index, chapter in enumerate(storyboard.chapters):
             for beat in chapter.beats if only_chapter in (None, chapter.name) else ():
                 surround = frame(storyboard, index, beat.caption)
+                final = surround | self.stage.draw(beat, beat.seconds)
                 # The first frame is often the thumbnail, so the video opens on its title and not on black.
-                before = previous or surround
-
-                def show(
-                    elapsed: float, beat: Beat[Any] = beat, surround: Picture = surround, before: Picture = before
-                ) -> None:
-                    self.canvas.present(blend(before, surround | self.stage.draw(beat, elapsed), elapsed / TRANSITION))
-
-                yield Take(chapter, beat, start, show)
-                previous = surround | self.stage.draw(beat, beat.seconds)
+                yield Take(chapter, beat, start, self._shower(beat, surround, previous or surround, final))
+                previous = final
                 start += beat.seconds
+
+    def _shower(self, beat: Beat[Any], surround: Picture, before: Picture, final: Picture) -> Callable[[float], None]:
+        """Most of a beat is stillness, before its motion and after it has settled, and that is drawn only once."""
+        opening = functools.cache(lambda: surround | self.stage.draw(beat, 0.0))
+        settled = math.inf
+
+        def show(elapsed: float) -> None:
+            nonlocal settled
+            if elapsed >= settled or not beat.motion:
+                picture = final
+            else:
+                picture = opening() if elapsed <= beat.motion_start else surround | self.stage.draw(beat, elapsed)
+                settled = elapsed if beat.progress(elapsed) >= 1 and picture == final else settled
+            self.canvas.present(blend(before, picture, elapsed / TRANSITION))
+
+        return show
 
     def construct(self) -> None:
         self.add(self.canvas)

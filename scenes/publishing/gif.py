@@ -8,7 +8,7 @@ from PIL import Image
 
 LARGEST = 5_000_000
 _WIDTH = 854
-_PALETTE_FRAMES = 12
+_PALETTE_FRAMES = 6
 _COLOURS = 128
 
 

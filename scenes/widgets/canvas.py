@@ -47,10 +47,13 @@ class Canvas(VGroup):
     def __init__(self, look: str) -> None:
         super().__init__()
         self.look = look
+        self._picture: Picture | None = None
         self.drawn: dict[Key, Drawn] = {}
 
     def present(self, picture: Picture) -> None:
-        before = self.drawn
+        if picture is self._picture:
+            return
+        before, self._picture = self.drawn, picture
         self.drawn = {
             key: before[key] if key in before and before[key].shape == shape else Drawn(shape, self.look)
             for key, shape in sorted(picture.items(), key=lambda item: item[1].z)
