@@ -2,6 +2,7 @@
 
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import av
 from PIL import Image
@@ -9,7 +10,7 @@ from PIL import Image
 LARGEST = 5_000_000
 _WIDTH = 854
 _PALETTE_FRAMES = 6
-_COLOURS = 128
+_COLOURS, _EXACT_COLOURS = 128, 48
 
 
 class Excerpt:
@@ -44,4 +45,10 @@ def _palette(images: list[Image.Image]) -> Image.Image:
     strip = Image.new("RGB", (images[0].width, images[0].height * len(images)))
     for index, image in enumerate(images):
         strip.paste(image, (0, index * image.height))
-    return strip.quantize(_COLOURS, Image.Quantize.MAXCOVERAGE)
+    # The commonest colours are kept exactly, or the backgrounds would take on a tint.
+    counted: Any = sorted(strip.getcolors(strip.width * strip.height) or [], reverse=True)
+    exact = [channel for _, color in counted[:_EXACT_COLOURS] for channel in color]
+    spread = strip.reduce(2).quantize(_COLOURS, Image.Quantize.MAXCOVERAGE).getpalette() or []
+    palette = Image.new("P", (1, 1))
+    palette.putpalette(exact + spread)
+    return palette

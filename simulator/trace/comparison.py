@@ -117,7 +117,7 @@ class Comparison:
         emulated = self.faster.run.settings.get("prefetch") and any(tier.emulated for tier in self.faster.summary.tiers)
         return (
             f"But it computes {format_time(lost)} longer"
-            + ". Emulated copies take a core from the compute." * bool(emulated)
+            + ". Emulated copies share the CPU and its memory." * bool(emulated)
             + "." * (not emulated)
         )
 
