@@ -19,7 +19,7 @@ from benchmarks.timing import race
 from simulator.devices.cuda import CudaGpu
 from simulator.devices.emulated import EmulatedGpu
 from simulator.devices.journal import Journal
-from simulator.offloading.transformers_adapter import quiet_transformers
+from simulator.models.transformers_adapter import quiet_transformers
 from simulator.trace import events
 from simulator.trace.replay import Replay
 from simulator.trace.trace import Run

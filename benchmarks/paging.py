@@ -17,8 +17,8 @@ from torch import nn, optim
 import tracereel
 from benchmarks.timing import race
 from simulator.devices.cuda import CudaGpu
+from simulator.paging.arrays import new_table
 from simulator.paging.shuttles import CupyShuttle, TorchShuttle, round_trip_seconds
-from simulator.paging.store import new_table
 from simulator.paging.table import ROWS
 
 IDS, DIM, MILLION = 4096, 128, 10**6

@@ -14,7 +14,7 @@ import torch
 import tracereel
 from benchmarks.offload import seconds_per_event
 from benchmarks.timing import race
-from simulator.offloading.loading import Skeleton
+from simulator.models.skeleton import Skeleton
 from simulator.pipelining.language_models import as_layers
 from simulator.pipelining.stage import counting_activations
 from simulator.trace.events import Work

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
 
-from simulator.errors import InputError, RunError
-from simulator.trace.audit import audit, violations
-from simulator.trace.comparison import require_same_kind
-from simulator.trace.quantities import counted
+from simulator.errors import InputError
+from simulator.trace.audit import audit, require_sound
+from simulator.trace.comparison.sides import require_same_kind
 from simulator.trace.trace import Run, Trace
 
 # A lesson is named for the kind of run that it shows. Its scene is `scenes.<name>.<Name>`.
@@ -32,9 +31,5 @@ def checked_run(trace: Trace, run_id: int | None = None) -> Run:
     run = trace.run(run_id)
     if run.kind not in LESSONS:
         raise InputError(f"There is no lesson for a run of kind {run.kind!r}, only for {', '.join(LESSONS)}.")
-    if broken := violations(audit(run)):
-        raise RunError(
-            f"{trace.name} fails the audit with {counted(len(broken), 'violation')}, so it was not rendered. "
-            f"The first is at {broken[0]}. `tracereel inspect` lists them."
-        )
+    require_sound(trace.name, audit(run), " So it was not rendered. `tracereel inspect` lists them.")
     return run

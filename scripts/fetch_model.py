@@ -3,7 +3,7 @@
 import sys
 
 from simulator.errors import InputError
-from simulator.offloading.sources import locate
+from simulator.models.sources import locate
 
 if __name__ == "__main__":
     try:

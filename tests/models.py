@@ -8,9 +8,10 @@ import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from simulator.errors import InputError
+from simulator.models.skeleton import Skeleton
+from simulator.models.sources import locate
 from simulator.offloading.arrangement import Options
-from simulator.offloading.loading import Skeleton
-from simulator.offloading.sources import locate
+from simulator.offloading.loading import arrange
 
 GPT2 = "openai-community/gpt2"
 DISTILGPT2 = "distilbert/distilgpt2"
@@ -54,7 +55,7 @@ def reference(folder, auto_class=AutoModelForCausalLM, dtype="auto"):
 
 def arranged(model, dtype=None, **options):
     skeleton = Skeleton.of(model, dtype)
-    return skeleton, skeleton.arranged(Options.checked(**options))
+    return skeleton, arrange(skeleton, Options.checked(**options))
 
 
 def smallest(model, **options):

@@ -17,6 +17,7 @@ from transformers import AutoModel, BertConfig
 
 import tracereel
 from simulator.observers.short_way import dispatched_model
+from simulator.offloading.loading import start
 from simulator.offloading.tokens import find_tokenizer
 from simulator.offloading.trial import Trial
 from simulator.paging.word_vectors import Corpus, train
@@ -105,7 +106,7 @@ def _sample_of(name, model):
         skeleton, arrangement = arranged(hub_folder(model))
         trial = Trial.of(skeleton, "translate English to German: A large model.", 4)
         with tracereel.record(path):
-            skeleton.start(arrangement)
+            start(skeleton, arrangement)
             trial.run(skeleton.model, torch.device("cpu"), lambda: None, keep=False)
 
     record.__name__ = name

@@ -5,7 +5,7 @@ one before, so this draws with Manim's camera, converts only the frames that cha
 """
 
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -20,6 +20,7 @@ from scenes.lessons import scene_of
 from scenes.publishing.gif import Excerpt
 from scenes.publishing.programme import Programme
 from scenes.publishing.video import Video
+from simulator.progress import Progress
 from simulator.trace.trace import Run
 
 # The frames are converted with the BT.601 matrix; untagged, players would assume BT.709 and shift every hue.
@@ -53,7 +54,7 @@ def film(
     programme: Programme,
     rate: int,
     video: Video,
-    progress: Callable[[float, float], None],
+    progress: Progress,
 ) -> None:
     camera: Any = lesson.camera
     excerpt, excerpted = Excerpt(), None

@@ -6,7 +6,7 @@ import json
 import os
 import tempfile
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import astuple, dataclass
 from pathlib import Path
 
@@ -17,13 +17,14 @@ from scenes.publishing.programme import Programme, chapter_named, webvtt
 from scenes.publishing.video import ENDINGS, Video, is_current, receipt_of, write_receipt
 from scenes.widgets.theme import checked_theme
 from simulator.errors import InputError, RunError
+from simulator.paths import PathLike, expanded
+from simulator.progress import Progress, unreported
 from simulator.trace.reader import read
 from simulator.trace.trace import Run, Trace
 
 _QUALITIES = {"preview": (854, 480, 15), "hd": (1920, 1080, 30), "4k": (3840, 2160, 30)}
 
-Progress = Callable[[float, float], None]
-TraceLike = str | os.PathLike[str] | Trace
+TraceLike = PathLike | Trace
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Options:
 
 def render(
     trace: TraceLike,
-    output: str | os.PathLike[str] = "out",
+    output: PathLike = "out",
     *,
     other: TraceLike | None = None,
     quality: str = "hd",
@@ -61,16 +62,16 @@ def render(
     return render_traces(traces, Path(output), options)
 
 
-def render_traces(traces: Sequence[Trace], folder: Path, options: Options, progress: Progress | None = None) -> Video:
+def render_traces(traces: Sequence[Trace], folder: Path, options: Options, progress: Progress = unreported) -> Video:
     runs = [checked_run(trace, options.run) for trace in traces]
-    video = Video(Path(os.path.expanduser(folder), f"{lesson_for(runs)}.mp4"))  # noqa: PTH111 (raises on unknown users)
+    video = Video(expanded(folder) / f"{lesson_for(runs)}.mp4")
     fingerprint = _fingerprint(runs, options)
     if is_current(video, fingerprint):
         return Video(video.path, reused=True)
     with _workspace(video) as workspace:
         draft = Video(Path(workspace, video.path.name))
         try:
-            write_receipt(draft, fingerprint, _produce(runs, options, draft, progress or (lambda done, total: None)))
+            write_receipt(draft, fingerprint, _produce(runs, options, draft, progress))
             for path in (receipt_of(draft), *map(draft.path.with_suffix, ENDINGS)):
                 path.replace(video.path.with_name(path.name))
         except OSError as error:

@@ -5,7 +5,7 @@ from typing import Literal
 
 from scenes.storyboards.beats import MOST_FLASHES_PER_SECOND, RECORDINGS, Beat, Chapter, Storyboard, round_factor
 from scenes.storyboards.offload.cast import Cast
-from simulator.trace.comparison import Comparison, Side
+from simulator.trace.comparison.offloads import Comparison, Side
 from simulator.trace.events import Step
 from simulator.trace.quantities import counted, format_bytes, format_time
 from simulator.trace.replay import Replay

@@ -13,9 +13,10 @@ from scenes.storyboards.beats import (
     Storyboard,
     round_factor,
 )
+from simulator.trace.comparison.pipelines import chart_verdict
 from simulator.trace.events import Tie
 from simulator.trace.quantities import counted, format_bytes, format_share, listed, printable
-from simulator.trace.schedule import REBUILT, Chart, chart_verdict
+from simulator.trace.schedule import REBUILT, Chart
 from simulator.trace.summary import run_conditions
 
 MOST_STAGES = 8

@@ -10,6 +10,8 @@ from simulator.sizes import parse_rate
 from simulator.trace.quantities import counted
 
 if TYPE_CHECKING:
+    import torch
+
     from simulator.devices.base import Device
 
 
@@ -69,3 +71,11 @@ def open_device(device: object, link: str | float | None = None) -> tuple["Devic
     from simulator.devices.cuda import CudaGpu
 
     return CudaGpu(choice.gpus[0]), choice.reason
+
+
+def device_at(where: "torch.device") -> "Device":
+    """For work that torch has placed already, and that needs only a clock or pinned memory."""
+    from simulator.devices.cuda import CudaGpu
+    from simulator.devices.emulated import EmulatedGpu
+
+    return CudaGpu(where.index or 0) if where.type == "cuda" else EmulatedGpu()

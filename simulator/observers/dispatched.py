@@ -11,9 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from simulator.devices.base import Device, Mark
-from simulator.devices.cuda import CudaGpu
-from simulator.devices.emulated import EmulatedGpu
+from simulator.devices.base import Mark
+from simulator.devices.choice import device_at
 from simulator.devices.journal import Journal
 from simulator.offloading.units import role_of
 from simulator.trace import events
@@ -40,11 +39,10 @@ class Dispatched:
         self._bytes: dict[str, int] = {}
         self._survey(root)
         gpus = {holder.tier for holder in self._holders.values()} - {"cpu"}
-        on_one_gpu = len(gpus) == 1 and (where := torch.device(min(gpus))).type == "cuda"
-        self._clock: Device = CudaGpu(where.index or 0) if on_one_gpu else EmulatedGpu()
+        self._clock = device_at(torch.device(min(gpus) if len(gpus) == 1 else "cpu"))
         self._journal = Journal(self._clock, lambda: self._declared, lambda: None)
         self._declare(
-            root, self._clock.description if on_one_gpu else "on " + (" and ".join(sorted(gpus)) or "the CPU")
+            root, "on " + (" and ".join(sorted(gpus)) or "the CPU") if self._clock.emulated else self._clock.description
         )
         self._page = ExitStack()
         self._loaded: dict[str, str] = {}
@@ -170,7 +168,7 @@ class Dispatched:
         return name
 
     def _declare(self, root: nn.Module, device: str) -> None:
-        from simulator.offloading.sources import name_of
+        from simulator.models.sources import name_of
 
         named = str(getattr(root, "name_or_path", "") or type(root).__name__)
         settings = {"model": name_of(named), "class": type(root).__name__, "device": device}

@@ -10,7 +10,7 @@ from time import perf_counter_ns
 from typing import Any
 
 from simulator.ranks.place import Place, process_group
-from simulator.sharding.journal import Journal
+from simulator.sharding.journal import LoaderJournal
 from simulator.trace import events
 
 
@@ -75,7 +75,7 @@ class Observed:
             "shardings": (self.strider is not None) + (sharder is not None),
             "backend": str(process_group().get_backend()) if self.place.connected else None,
         }
-        self.journal = Journal(self.place.rank, lambda: settings, plain_indices=False, engine=engine)
+        self.journal = LoaderJournal(self.place.rank, lambda: settings, plain_indices=False, engine=engine)
 
     def places(self, step: int, count: int, read: int) -> tuple[int | None, int, list[int]]:
         """Where a batch lies in its global batch, and which of it is padding: whatever lies beyond the epoch's end."""

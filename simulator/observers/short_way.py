@@ -8,9 +8,9 @@ from importlib.util import find_spec
 from typing import Any
 
 from simulator.errors import InputError
+from simulator.models.skeleton import Skeleton
+from simulator.models.transformers_adapter import first_line, quiet_transformers
 from simulator.offloading.arrangement import Arrangement
-from simulator.offloading.loading import Skeleton
-from simulator.offloading.transformers_adapter import first_line, quiet_transformers
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """From a model's weights and the user's options to a plan, and from that to a model that runs."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,10 +23,10 @@ from simulator.offloading.planner import (
 )
 from simulator.offloading.units import Structure, find_structure
 from simulator.offloading.weights import Block
+from simulator.progress import Progress, unreported
 from simulator.sizes import Size, parse_size
 
 Budget = str | float | None
-Progress = Callable[[int, int], None]
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ class Arrangement:
         return cls(model, structure, plan, smallest_gpu_budget(finest), options)
 
     def start(
-        self, files: Mapping[str, int] | None, settings: dict[str, Any], progress: Progress | None = None
+        self, files: Mapping[str, int] | None, settings: dict[str, Any], progress: Progress = unreported
     ) -> Engine:
         """Places the weights, after which the model runs."""
         device, plan = self.options.device, self.plan
@@ -100,6 +100,6 @@ class Arrangement:
         if largest is not None:
             settings.setdefault("dtype", str(largest.layout.dtype).removeprefix("torch."))
         engine = Engine(self.structure, files, plan, device, settings)
-        engine.attach(self.model, progress or (lambda done, total: None))
+        engine.attach(self.model, progress)
         guard(self.model, device.torch_device)
         return engine

@@ -21,6 +21,7 @@ from simulator.offloading.planner import Plan
 from simulator.offloading.tiers import Tiers
 from simulator.offloading.units import Layer, Structure
 from simulator.offloading.weights import Block
+from simulator.progress import Progress
 from simulator.trace import events
 
 Storages = Mapping[Block, torch.UntypedStorage]
@@ -53,7 +54,7 @@ class Engine:
     def __reduce__(self) -> NoReturn:
         raise InputError("An offloaded model cannot be copied or pickled. Load it again, or save its state_dict().")
 
-    def attach(self, model: nn.Module, progress: Callable[[int, int], None]) -> None:
+    def attach(self, model: nn.Module, progress: Progress) -> None:
         # Memory made under `inference_mode` could not be refilled outside it.
         with torch.inference_mode(False), torch.no_grad(), self.session():
             self.tiers.place(self._lend, self._files is not None, progress)

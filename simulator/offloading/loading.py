@@ -1,75 +1,34 @@
 """`load`: from a model's name and two budgets to a model that runs."""
 
-import os
-from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
 
-from simulator.errors import InputError
-from simulator.offloading.arrangement import Arrangement, Budget, Options, Progress
-from simulator.offloading.checkpoint import Checkpoint, open_checkpoint
+from simulator.models.skeleton import Skeleton
+from simulator.models.transformers_adapter import match_checkpoint
+from simulator.offloading.arrangement import Arrangement, Budget, Options
 from simulator.offloading.engine import Engine
-from simulator.offloading.sources import Source, locate, read_headers
 from simulator.offloading.tokens import follow_generation
-from simulator.offloading.transformers_adapter import build_skeleton, match_checkpoint, read_config
 from simulator.offloading.weights import find_blocks
-
-_DTYPES = {
-    **dict.fromkeys(("float32", "fp32", "float"), torch.float32),
-    **dict.fromkeys(("float16", "fp16", "half"), torch.float16),
-    **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
-    **dict.fromkeys(("float64", "fp64", "double"), torch.float64),
-    "auto": None,
-}
+from simulator.paths import PathLike
+from simulator.progress import Progress, unreported
 
 
-@dataclass(frozen=True)
-class Skeleton:
-    """A transformers model on the meta device, and the checkpoint that fits it."""
+def arrange(skeleton: Skeleton, options: Options) -> Arrangement:
+    with torch.inference_mode(False):
+        stored = match_checkpoint(skeleton.model, skeleton.checkpoint)
+        blocks = find_blocks(skeleton.model, stored, options.device.torch_device, options.device.alignment)
+    return Arrangement.planned(skeleton.model, blocks, options)
 
-    source: Source
-    model: PreTrainedModel
-    checkpoint: Checkpoint
 
-    @classmethod
-    def of(
-        cls,
-        model: str | os.PathLike[str],
-        dtype: str | torch.dtype | None = None,
-        auto_class: Any = None,
-        trust_remote_code: bool = False,
-        headers_only: bool = False,
-    ) -> "Skeleton":
-        dtype_name = str(dtype or "auto").lower().removeprefix("torch.")
-        if dtype_name not in _DTYPES:
-            raise InputError(f"Unknown dtype {dtype!r}. Use float32, float16, bfloat16, float64 or auto.")
-        source = locate(model, trust_remote_code, weights=not headers_only)
-        config = read_config(source)
-        checkpoint = read_headers(source) if headers_only else open_checkpoint(source.folder)
-        with torch.inference_mode(False):
-            return cls(source, build_skeleton(source, config, checkpoint, _DTYPES[dtype_name], auto_class), checkpoint)
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        dtype = str(self.model.dtype).removeprefix("torch.")
-        return {"model": self.source.name, "dtype": dtype, "random_weights": self.source.random_weights}
-
-    def arranged(self, options: Options) -> Arrangement:
-        with torch.inference_mode(False):
-            stored = match_checkpoint(self.model, self.checkpoint)
-            blocks = find_blocks(self.model, stored, options.device.torch_device, options.device.alignment)
-        return Arrangement.planned(self.model, blocks, options)
-
-    def start(self, arrangement: Arrangement, progress: Progress | None = None) -> Engine:
-        engine = arrangement.start(self.checkpoint.file_sizes, self.settings, progress)
-        follow_generation(self.model, engine, self.source.folder)
-        return engine
+def start(skeleton: Skeleton, arrangement: Arrangement, progress: Progress = unreported) -> Engine:
+    engine = arrangement.start(skeleton.checkpoint.file_sizes, skeleton.settings, progress)
+    follow_generation(skeleton.model, engine, skeleton.source.folder)
+    return engine
 
 
 def load(
-    model: str | os.PathLike[str],
+    model: PathLike,
     *,
     gpu: Budget = None,
     cpu: Budget = None,
@@ -91,5 +50,5 @@ def load(
     # Typing mistakes are found before a download, not after it.
     options = Options.checked(gpu, cpu, policy, prefetch, link, device)
     skeleton = Skeleton.of(model, dtype, auto_class, trust_remote_code)
-    skeleton.start(skeleton.arranged(options))
+    start(skeleton, arrange(skeleton, options))
     return skeleton.model

@@ -11,10 +11,11 @@ import torch
 from torch import nn
 
 from simulator.errors import InputError
+from simulator.models.checkpoint import Part, open_checkpoint, restore_extra_state
 from simulator.offloading.arrangement import Arrangement, Budget, Options
-from simulator.offloading.checkpoint import Part, open_checkpoint, restore_extra_state
 from simulator.offloading.planner import all_in_cpu
 from simulator.offloading.weights import Block, find_blocks
+from simulator.paths import PathLike, expanded
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -24,7 +25,7 @@ def offload(
     gpu: Budget = None,
     cpu: Budget = None,
     *,
-    checkpoint: str | os.PathLike[str] | None = None,
+    checkpoint: PathLike | None = None,
     policy: str = "static",
     prefetch: int | None = None,
     link: Budget = None,
@@ -45,11 +46,11 @@ def offload(
     files = stored = None
     with torch.inference_mode(False):
         if checkpoint is not None:
-            opened = open_checkpoint(Path(os.path.expanduser(checkpoint)))  # noqa: PTH111 (raises on an unknown user)
+            opened = open_checkpoint(expanded(checkpoint))
             files, stored = opened.file_sizes, opened.tensors
             restore_extra_state(model, opened)
             if pretrained:
-                from simulator.offloading.transformers_adapter import compute_buffers, match_checkpoint
+                from simulator.models.transformers_adapter import compute_buffers, match_checkpoint
 
                 compute_buffers(model)  # type: ignore[arg-type]
                 stored = match_checkpoint(model, opened)  # type: ignore[arg-type]

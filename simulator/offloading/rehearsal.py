@@ -9,11 +9,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from simulator.devices.base import Copies, Mark
 from simulator.devices.emulated import EmulatedGpu
+from simulator.models.skeleton import Skeleton
+from simulator.models.transformers_adapter import quiet_transformers
 from simulator.offloading.arrangement import Arrangement
 from simulator.offloading.engine import Engine
-from simulator.offloading.loading import Skeleton
 from simulator.offloading.samples import decoder_start, sample_for
-from simulator.offloading.transformers_adapter import quiet_transformers
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ import torch
 from transformers import PreTrainedModel
 
 from simulator.errors import InputError
-from simulator.offloading.sources import Source
+from simulator.models.sources import Source
+from simulator.models.transformers_adapter import quiet_transformers
 from simulator.offloading.tokens import find_tokenizer
-from simulator.offloading.transformers_adapter import quiet_transformers
 
 _SAMPLING_RATE = 16_000
 

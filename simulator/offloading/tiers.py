@@ -16,6 +16,7 @@ from simulator.offloading.mover import CPU, GPU, Mover, Shipment
 from simulator.offloading.placeholder import Lender, Placeholder
 from simulator.offloading.planner import Plan
 from simulator.offloading.units import Layer, Structure, Unit
+from simulator.progress import Progress
 from simulator.trace import events
 
 _REMEMBERED_ADDRESSES = 8
@@ -49,7 +50,7 @@ class Tiers:
         self._in_use: Counter[str] = Counter()
         self._vacated: Mark | None = None
 
-    def place(self, lender: Lender, from_disk: bool, progress: Callable[[int, int], None]) -> None:
+    def place(self, lender: Lender, from_disk: bool, progress: Progress) -> None:
         """Copies in the units that stay, reserves the slots, and leaves placeholders for all other weights."""
         plan, device, offset = self.plan, self._device, 0
         done, total = 0, sum(self.units[name].nbytes for name in (*plan.on_gpu, *plan.on_cpu))

@@ -10,8 +10,8 @@ from transformers import AutoTokenizer, PreTrainedModel, StoppingCriteria, Stopp
 
 from simulator.devices.base import Mark
 from simulator.devices.journal import Journal
+from simulator.models.transformers_adapter import quiet_transformers
 from simulator.offloading.engine import Engine, wrap_method
-from simulator.offloading.transformers_adapter import quiet_transformers
 from simulator.trace import events
 
 _UNFINISHED_CHARACTER = "\ufffd"

@@ -6,13 +6,12 @@ from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves
-from transformers import PreTrainedModel
 
 from simulator.errors import InputError, RunError
-from simulator.offloading.loading import Skeleton
+from simulator.models.skeleton import Skeleton
+from simulator.models.transformers_adapter import first_line, quiet_transformers
 from simulator.offloading.samples import Sample, decoder_start, sample_for
 from simulator.offloading.tokens import find_tokenizer
-from simulator.offloading.transformers_adapter import first_line, quiet_transformers
 
 
 @dataclass(frozen=True)
@@ -60,20 +59,6 @@ class Trial:
         if getattr(model.generation_config, "is_multilingual", False):
             return {"language": "en"}
         return {"tokenizer": self.tokenizer} if model.generation_config.stop_strings else {}
-
-
-def load_reference(skeleton: Skeleton, device: torch.device) -> PreTrainedModel:
-    """The whole model in memory. Its weights are cloned because a file's alignment changes the kernels chosen."""
-    with quiet_transformers():
-        model = type(skeleton.model).from_pretrained(
-            skeleton.source.folder, dtype=skeleton.model.config.dtype, trust_remote_code=skeleton.source.trusted
-        )
-    try:
-        for tensor in (*model.parameters(), *model.buffers()):
-            tensor.data = tensor.data.to(device, copy=True)
-    except torch.OutOfMemoryError:
-        raise RunError(f"The check needs the whole model on {device}, where it does not fit.") from None
-    return model
 
 
 def require_identical(outputs: list[torch.Tensor], reference: list[torch.Tensor], what: str) -> None:

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from simulator.errors import InputError
-from simulator.offloading.checkpoint import Part, Stored
+from simulator.models.checkpoint import Part, Stored
 from simulator.trace.quantities import counted, listed
 
 

@@ -10,10 +10,12 @@ from torch import nn
 from simulator.devices.base import Device
 from simulator.devices.choice import open_device
 from simulator.errors import InputError
+from simulator.paging.arrays import as_array, export, imported_table, new_table
 from simulator.paging.matrices import Array
 from simulator.paging.pager import Pager
-from simulator.paging.store import as_array, checked_ids, export, imported_table, new_table
-from simulator.paging.table import ROWS, Allocate, PathLike, Table, in_ram
+from simulator.paging.store import checked_ids
+from simulator.paging.table import ROWS, Allocate, Table, in_ram
+from simulator.paths import PathLike
 from simulator.trace import events
 
 

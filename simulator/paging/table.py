@@ -7,7 +7,6 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,9 +16,9 @@ from simulator.errors import InputError
 from simulator.paging import matrices
 from simulator.paging.folder import Folder, write_npy, writing
 from simulator.paging.matrices import Array, LoggedMatrix, Matrix, MemoryMatrix, as_tensor
+from simulator.paths import PathLike, expanded
 from simulator.trace.quantities import format_bytes
 
-PathLike = str | os.PathLike[str]
 Allocate = Callable[[int], torch.Tensor]
 ROWS, STATE = "rows", "state"
 _CHUNK_BYTES = 2**24
@@ -75,14 +74,14 @@ class Table:
             return table
         if path is None:
             weakref.finalize(table, _remove, path := tempfile.mkdtemp(prefix="tracereel-table-"), os.getpid())
-        with Folder.created(Path(path).expanduser().absolute()) as table.folder:
+        with Folder.created(expanded(path).absolute()) as table.folder:
             table.add(ROWS, shape[1], chunks)
             table.save()
         return table
 
     @classmethod
     def open(cls, path: PathLike, store: str | None, writable: bool, allocate: Allocate = in_ram) -> "Table":
-        folder = Folder(Path(path).expanduser().absolute(), writable)
+        folder = Folder(expanded(path).absolute(), writable)
         try:
             manifest = folder.manifest()
             table = cls(manifest["rows"], np.dtype(manifest["dtype"]), store or manifest["store"], allocate)

@@ -14,6 +14,7 @@ from simulator.errors import InputError
 from simulator.paging.embedding import PagedEmbedding
 from simulator.paging.matrices import Array
 from simulator.paging.optimizer import PagedOptimizer
+from simulator.paths import expanded
 
 _NEIGHBOURS = np.array([-2, -1, 1, 2])
 _NEGATIVES = 16
@@ -50,7 +51,7 @@ def _documentation() -> str:
 
 def _text_of(file: Path) -> str:
     try:
-        data = file.expanduser().read_bytes()
+        data = expanded(file).read_bytes()
         return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
     except OSError as error:
         raise InputError(f"Cannot read {file}: {error.strerror}.") from None

@@ -1,7 +1,6 @@
 """What `tracereel pipeline` runs: a causal language model as a sequence of layers, on seeded random tokens."""
 
 from collections import OrderedDict
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,11 +10,11 @@ import torch.distributed as dist
 from torch import nn
 
 from simulator.errors import InputError, RunError
-from simulator.offloading.loading import Skeleton
-from simulator.offloading.transformers_adapter import match_checkpoint
-from simulator.offloading.trial import load_reference
+from simulator.models.skeleton import Skeleton, load_reference
+from simulator.models.transformers_adapter import match_checkpoint
 from simulator.pipelining.pipeline import Pipeline
 from simulator.pipelining.weights import stored_by_identity
+from simulator.progress import Progress
 
 _LLAMA_LIKE = ("llama", "mistral", "qwen2", "qwen3")
 _ROUNDING = 1e-3  # of a tensor's largest value; float32 sums in another order differ by about a hundredth of this
@@ -97,7 +96,7 @@ class Job:
             skeleton.model.config.vocab_size, (self.rows, self.length), generator=torch.Generator().manual_seed(0)
         )
 
-    def __call__(self, device: torch.device, progress: Callable[[float, float], None]) -> None:
+    def __call__(self, device: torch.device, progress: Progress) -> None:
         skeleton = Skeleton.of(self.folder, "float32")
         stored = stored_by_identity(skeleton.model, match_checkpoint(skeleton.model, skeleton.checkpoint))
         model, ids, outputs = as_layers(skeleton), self.ids(skeleton), dict[int, torch.Tensor]()

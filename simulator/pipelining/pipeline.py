@@ -3,7 +3,6 @@
 import copy
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,12 +11,11 @@ from torch import nn
 from torch.distributed.pipelining import Schedule1F1B, ScheduleGPipe
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from simulator.devices.base import Device
-from simulator.devices.cuda import CudaGpu
-from simulator.devices.emulated import EmulatedGpu
+from simulator.devices.choice import device_at
 from simulator.devices.journal import Journal
 from simulator.errors import InputError
-from simulator.offloading.checkpoint import Stored, open_checkpoint
+from simulator.models.checkpoint import Stored, open_checkpoint
+from simulator.paths import PathLike, expanded
 from simulator.pipelining.batches import join, row_count, split, without_padding
 from simulator.pipelining.placement import Placement, cut, place, require_schedule
 from simulator.pipelining.stage import Packing, RecordedStage, StageModule, Tensors, packed
@@ -34,7 +32,7 @@ def pipeline(
     schedule: str = "1f1b",
     microbatches: int | None = None,
     placement: Placement | None = None,
-    checkpoint: str | os.PathLike[str] | None = None,
+    checkpoint: PathLike | None = None,
 ) -> "Pipeline":
     """This rank's stage of `layers`, each of which takes the output of the one before. Call it on every rank.
 
@@ -42,9 +40,7 @@ def pipeline(
     With a `checkpoint` of `nn.Sequential(*layers)`, the layers may be on the meta device: each rank reads only its own.
     """
     model = layers if isinstance(layers, nn.Sequential) else nn.Sequential(*layers)
-    stored = (
-        {} if checkpoint is None else stored_by_identity(model, open_checkpoint(Path(checkpoint).expanduser()).tensors)
-    )
+    stored = {} if checkpoint is None else stored_by_identity(model, open_checkpoint(expanded(checkpoint)).tensors)
     return Pipeline(model, schedule, microbatches, placement, stored, {"model": type(model).__name__})
 
 
@@ -81,7 +77,7 @@ class Pipeline:
             lambda: self._ties.rebind(load_own(self.layers, stored, self.device)),
         )
         self._ties.equalise()
-        self._clock: Device = CudaGpu(self.device.index) if on_gpu else EmulatedGpu()
+        self._clock = device_at(self.device)
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         contended = not on_gpu and int(os.environ.get("LOCAL_WORLD_SIZE", here.ranks)) > cores
         settings = settings | {

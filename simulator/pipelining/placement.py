@@ -12,10 +12,6 @@ Weights = Mapping[Hashable, int]  # one layer's sizes; a tied weight has the sam
 Placement = Sequence[int] | Sequence[Sequence[int]]
 
 
-def size_of(layers: Sequence[Weights]) -> int:
-    return sum({key: size for layer in layers for key, size in layer.items()}.values())
-
-
 def place(layers: Sequence[Weights], stages: int, by_hand: Placement | None = None) -> list[range]:
     """Contiguous runs whose largest is as small as can be, and which are otherwise as even as can be."""
     if stages > len(layers):

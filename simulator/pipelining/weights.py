@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 from simulator.errors import InputError
-from simulator.offloading.checkpoint import Stored
+from simulator.models.checkpoint import Stored
 from simulator.trace import events
 from simulator.trace.quantities import listed
 

@@ -20,15 +20,15 @@ import torch
 import torch.distributed as dist
 
 from simulator.errors import InputError, RunError
+from simulator.progress import Progress, unreported
 from simulator.ranks.place import Place, under_torchrun
 from simulator.ranks.recording import record
 from simulator.ranks.relay import Collector, relayed
 
 T = TypeVar("T")
-Progress = Callable[[float, float], None]
 Work = Callable[[torch.device, Progress], T]
 
-MOST_RANKS = 64
+_MOST_RANKS = 64
 _LOOPBACK = "127.0.0.1"
 _GRACE = 1.5  # seconds for the other ranks to finish their traces after one has failed
 
@@ -45,18 +45,16 @@ def launch(
     ranks: int,
     gpus: Sequence[int] = (),
     trace: str | Path | None = None,
-    progress: Progress | None = None,
+    progress: Progress = unreported,
     preload: Sequence[str] = (),
 ) -> list[T]:
     """Each rank's result of `work(device, progress)`, run in a process group: NCCL on `gpus`, or else gloo.
 
     `work` and its result are pickled. Under `torchrun` this process is a rank already, and only its result is known.
     """
-    progress = progress or _ignore
     if under_torchrun():
         return [_join_torchrun(work, ranks, gpus, trace, progress)]
-    if ranks > MOST_RANKS:
-        raise InputError(f"{ranks:,} processes are too many to start on one machine; the most is {MOST_RANKS}.")
+    require_startable(ranks)
     context = multiprocessing.get_context("forkserver")
     # Forked from a process that has imported torch, a rank starts in milliseconds.
     context.set_forkserver_preload(["torch.distributed", "torch._dynamo", *preload])
@@ -76,8 +74,9 @@ def launch(
         return _supervise(processes, progress)
 
 
-def _ignore(done: float, total: float) -> None:
-    pass
+def require_startable(ranks: int, way_out: str = "Use fewer.") -> None:
+    if ranks > _MOST_RANKS and not under_torchrun():
+        raise InputError(f"{ranks:,} processes are too many for one machine; the most is {_MOST_RANKS}. {way_out}")
 
 
 def _loopback_store() -> dist.TCPStore:

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from simulator.observers.patches import observing
+from simulator.paths import PathLike
 from simulator.ranks.place import Place, process_group
 from simulator.ranks.relay import Collector, relayed
 from simulator.trace.quantities import ranks_named
@@ -18,7 +19,7 @@ _recordings = itertools.count()
 
 
 @contextmanager
-def record(path: str | os.PathLike[str]) -> Iterator[None]:
+def record(path: PathLike) -> Iterator[None]:
     """Records the engines, Accelerate and distributed DataLoaders inside the block, to `path` (`.gz` to pack it).
 
     An earlier trace at `path` is kept until a run has started successfully. In a distributed script, enter the block
@@ -39,7 +40,7 @@ def record(path: str | os.PathLike[str]) -> Iterator[None]:
 
 
 @contextmanager
-def _collecting(store: Any, ranks: int, path: str | os.PathLike[str]) -> Iterator[None]:
+def _collecting(store: Any, ranks: int, path: PathLike) -> Iterator[None]:
     collector = Collector(store, ranks, path)
     try:
         yield

@@ -5,7 +5,6 @@ without a shared file system. Each rank posts numbered messages, and a thread be
 """
 
 import itertools
-import os
 import threading
 import time
 from collections import Counter
@@ -14,6 +13,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from simulator.errors import RunError
+from simulator.paths import PathLike
 from simulator.trace.events import Clock
 from simulator.trace.recording import Recorder, activated
 from simulator.trace.writer import TraceWriter
@@ -25,7 +25,7 @@ _LONGEST_WAIT_FOR_COLLECTOR = 300.0
 
 
 class Collector:
-    def __init__(self, store: Any, ranks: int, path: str | os.PathLike[str]) -> None:
+    def __init__(self, store: Any, ranks: int, path: PathLike) -> None:
         self._store = store
         self._writer = TraceWriter(path)
         self._origin = time.perf_counter_ns()

@@ -15,7 +15,7 @@ from simulator.trace.recording import Recorder, active_recorder
 OWN_LOADERS: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
-class Journal:
+class LoaderJournal:
     def __init__(
         self, rank: int, settings: Callable[[], dict[str, Any]], plain_indices: bool, engine: str = "tracereel"
     ) -> None:

@@ -18,7 +18,7 @@ from simulator.sharding.dispatch import dispatched
 from simulator.sharding.forecast import empty_epoch, uneven_steps
 from simulator.sharding.gathering import Receipt, gather
 from simulator.sharding.indexed import IndexedReader
-from simulator.sharding.journal import Journal
+from simulator.sharding.journal import LoaderJournal
 from simulator.sharding.parcel import Parcel, Position, Reader
 from simulator.sharding.streamed import StreamReader
 from simulator.trace import events
@@ -73,7 +73,7 @@ class ShardedLoader:
         self._receipts: list[Receipt] = []
         self._gathered: list[Receipt] = []
         self._collates = loader.collate_fn is default_collate
-        self.journal = Journal(place.rank, self._settings, plain_indices=self._reader.sampler_name is None)
+        self.journal = LoaderJournal(place.rank, self._settings, plain_indices=self._reader.sampler_name is None)
         if (steps := self._reader.steps(self._coming)) is not None:
             if problem := empty_epoch(rule, steps):
                 warnings.warn(problem, stacklevel=3)

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from time import perf_counter_ns
 from typing import Any
@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
+from simulator.progress import Progress
 from simulator.sharding.dealing import Rule
 from simulator.sharding.loader import ShardedLoader, shard
 from simulator.trace import events
@@ -92,7 +93,7 @@ class Training:
     seed: int = 0
     epochs: int = 1
 
-    def __call__(self, device: torch.device, progress: Callable[[float, float], None]) -> None:
+    def __call__(self, device: torch.device, progress: Progress) -> None:
         total = self.epochs * max(self.rule.steps(self.samples))
         for done, _ in enumerate(self.steps(device), start=1):
             if done % max(1, total // 100) == 0:

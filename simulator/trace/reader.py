@@ -9,6 +9,7 @@ from operator import attrgetter
 from typing import Any, BinaryIO
 
 from simulator.errors import InputError
+from simulator.paths import PathLike, expanded
 from simulator.trace.codec import decode, loads
 from simulator.trace.events import FORMAT, VERSION, Clock, End, Event, RunStart, Sync
 from simulator.trace.quantities import format_bytes
@@ -25,7 +26,7 @@ _GZIP_MAGIC = b"\x1f\x8b"
 _BOM = b"\xef\xbb\xbf"
 
 
-def read(path: str | os.PathLike[str]) -> Trace:
+def read(path: PathLike) -> Trace:
     """The trace at `path`, plain or gzipped. An unfinished one is read up to its last `sync`."""
     parser = Parser(os.fspath(path))
     with opened(parser.name) as file, without_collection():
@@ -39,7 +40,7 @@ def read(path: str | os.PathLike[str]) -> Trace:
 @contextmanager
 def opened(name: str) -> Iterator[BinaryIO]:
     try:
-        with open(os.path.expanduser(name), "rb") as file:  # noqa: PTH111, PTH123 (Path raises on an unknown user)
+        with expanded(name).open("rb") as file:
             yield file
     except OSError as error:
         raise InputError(f"Cannot read the trace {name}: {error.strerror}.") from None

@@ -7,7 +7,7 @@ from simulator.trace.quantities import format_bytes, printable
 from simulator.trace.replay import Totals, final_state
 from simulator.trace.trace import Run
 
-_FASTEST_FIRST = ("gpu", "cpu", "disk")
+FASTEST_FIRST = ("gpu", "cpu", "disk")
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ def summarise_offload(run: Run) -> OffloadSummary:
     state, steps = final_state(run), run.select(Step)
     homeless = dict.fromkeys(run.units)
     tiers = []
-    for tier in sorted(run.tiers.values(), key=lambda tier: _FASTEST_FIRST.index(tier.kind)):
+    for tier in sorted(run.tiers.values(), key=lambda tier: FASTEST_FIRST.index(tier.kind)):
         residents = set(state.residents(tier.name))
         units = [unit for unit in homeless if unit in residents]
         for unit in units:

@@ -16,6 +16,7 @@ from typing import Any
 
 from simulator import __version__
 from simulator.errors import InputError, RunError
+from simulator.paths import PathLike, expanded
 from simulator.trace.events import FORMAT, VERSION
 
 
@@ -30,13 +31,13 @@ def _provenance() -> dict[str, Any]:
 class TraceWriter:
     """Writes to a hidden draft beside `path`, which takes its place on `publish`."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        named = os.path.expanduser(path)  # noqa: PTH111 (Path.expanduser raises on an unknown user)
+    def __init__(self, path: PathLike) -> None:
+        named = expanded(path)
         try:
-            if named.endswith(("/", os.sep)):
+            if os.fspath(path).endswith("/"):
                 raise IsADirectoryError(0, "that names a folder, not a file")
             # A device or pipe, such as /dev/null, is written to and never replaced.
-            self.published = Path(named).exists() and not Path(named).is_file()
+            self.published = named.exists() and not named.is_file()
             self.path = Path(named if self.published else os.path.realpath(named))
             draft = f".tracereel-{secrets.token_hex(4)}.part"
             self._draft = self.path if self.published else self.path.with_name(draft)

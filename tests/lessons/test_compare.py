@@ -4,7 +4,7 @@ import pytest
 
 import tracereel
 from scenes.compare import Compare
-from simulator.trace.comparison import Comparison
+from simulator.trace.comparison.offloads import Comparison
 from simulator.trace.events import Wait
 from simulator.trace.quantities import format_bytes, format_time
 from simulator.trace.replay import Replay

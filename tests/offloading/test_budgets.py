@@ -85,7 +85,7 @@ def test_disk_weights_are_staged_unless_they_cannot_be(recording, name, routes):
 
 
 def test_a_character_of_several_tokens_is_credited_to_its_last(tmp_path):
-    from simulator.offloading.sources import locate
+    from simulator.models.sources import locate
     from simulator.offloading.tokens import find_tokenizer
 
     wanted = find_tokenizer(locate("toy").folder)("a你b").input_ids

@@ -9,7 +9,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import tracereel
-from simulator.offloading.loading import Skeleton
+from simulator.models.skeleton import Skeleton
 from simulator.offloading.trial import Trial
 from tests.models import (
     DISTILGPT2,

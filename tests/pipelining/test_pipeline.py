@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import tracereel
-from simulator.pipelining.placement import cut, place, size_of
+from simulator.pipelining.placement import cut, place
 from simulator.ranks.launcher import launch
 from simulator.trace.audit import audit, violations
 from simulator.trace.events import Receive, Send, Stage, Work
@@ -15,6 +15,10 @@ from simulator.trace.schedule import Chart, retimed
 from tests.commands import assert_bad_input
 from tests.models import GPT2, SMOLLM2, hub_folder
 from tests.pipelining.stacks import die_in_the_second_step, match_the_unsplit_model, work_in_place_and_change_shape
+
+
+def size_of(layers):
+    return sum({key: size for layer in layers for key, size in layer.items()}.values())
 
 
 def test_no_placement_has_a_smaller_largest_stage():

@@ -9,10 +9,10 @@ from typing import Annotated
 import typer
 
 from simulator.errors import InputError
+from simulator.paths import expanded
 from simulator.trace.perfetto import chrome_events
-from simulator.trace.reader import read
 from tracereel.cli.options import TraceInput
-from tracereel.cli.terminal import complain, say
+from tracereel.cli.terminal import read_with_warnings, say
 
 
 def export(
@@ -22,11 +22,9 @@ def export(
     ),
 ) -> None:
     """Write a Chrome trace, which Perfetto opens."""
-    recorded = read(trace)
-    for warning in recorded.warnings:
-        complain("warning", warning)
+    recorded = read_with_warnings(trace)
     try:
-        if output.exists() and output.samefile(trace.expanduser()):
+        if output.exists() and output.samefile(expanded(trace)):
             raise InputError(f"{output} is the trace itself, which would be lost. Choose another path.")
         lines = (json.dumps(record, separators=(",", ":")) for record in chrome_events(recorded))
         output.parent.mkdir(parents=True, exist_ok=True)

@@ -2,21 +2,20 @@
 
 import dataclasses
 import json
-from pathlib import Path
 from typing import Any
 
-from simulator.errors import RunError
-from simulator.trace.audit import Finding, audit, violations
+from simulator.paths import expanded
+from simulator.trace.audit import Finding, audit, require_sound, violations
 from simulator.trace.quantities import counted
-from simulator.trace.reader import read, without_collection
+from simulator.trace.reader import without_collection
 from simulator.trace.trace import Run, Trace
-from tracereel.cli.comparison_report import report_comparison
-from tracereel.cli.ledger_report import ledger_figures, print_ledgers
-from tracereel.cli.offload_report import offload_figures, print_offload
 from tracereel.cli.options import AsJson, OtherTrace, TraceInput
-from tracereel.cli.paging_report import paging_figures, print_paging
-from tracereel.cli.pipeline_report import pipeline_figures, print_pipeline
-from tracereel.cli.terminal import complain, say
+from tracereel.cli.reports.comparison import report_comparison
+from tracereel.cli.reports.dataloader import ledger_figures, print_ledgers
+from tracereel.cli.reports.offload import offload_figures, print_offload
+from tracereel.cli.reports.paging import paging_figures, print_paging
+from tracereel.cli.reports.pipeline import pipeline_figures, print_pipeline
+from tracereel.cli.terminal import read_with_warnings, say
 
 _MOST_FINDINGS = 10
 _REPORTS = {
@@ -35,27 +34,22 @@ def inspect(
     """Summarise a trace and audit its physics, or compare two."""
     if other is None:
         with without_collection():
-            report(read(trace), as_json)
+            report(read_with_warnings(trace), as_json)
         return
-    traces = read(trace), read(other)
+    traces = read_with_warnings(trace), read_with_warnings(other)
     for each in traces:
-        for warning in each.warnings:
-            complain("warning", warning)
-        if broken := violations(audit(each.run())):
-            raise RunError(f"{each.name} fails the audit, first at {broken[0]}.")
+        require_sound(each.name, audit(each.run()))
     report_comparison(traces[0].run(), traces[1].run(), as_json)
 
 
 def report_file(path: str) -> None:
     """Reports on a trace that was just written, unless it went to a pipe or a device."""
-    if Path(path).expanduser().is_file():
-        report(read(path))
+    if expanded(path).is_file():
+        report(read_with_warnings(path))
         say(f"Trace written to {path}")
 
 
 def report(trace: Trace, as_json: bool = False) -> None:
-    for warning in trace.warnings:
-        complain("warning", warning)
     findings = {run: audit(run) for run in trace.runs}
     if as_json:
         print(json.dumps({"status": trace.status, "runs": [_figures(*item) for item in findings.items()]}, indent=2))
@@ -71,8 +65,7 @@ def report(trace: Trace, as_json: bool = False) -> None:
             else:
                 say(f"This tracereel has no summary for a run of kind {run.kind!r}.")
             _print_audit(run, found)
-    if broken := violations(finding for found in findings.values() for finding in found):
-        raise RunError(f"{trace.name} fails the audit, first at {broken[0]}.")
+    require_sound(trace.name, (finding for found in findings.values() for finding in found))
 
 
 def _figures(run: Run, findings: list[Finding]) -> dict[str, Any]:

@@ -45,13 +45,14 @@ def offload(
         view = stack.enter_context(ExitStack())  # It ends after the recording, to show all of it.
         stack.enter_context(record(output))
         with importing("torch"):
+            from simulator.models.skeleton import Skeleton, load_reference
             from simulator.offloading.arrangement import Options
-            from simulator.offloading.loading import Skeleton
-            from simulator.offloading.trial import Trial, load_reference, require_identical
+            from simulator.offloading.loading import arrange, start
+            from simulator.offloading.trial import Trial, require_identical
 
         options = Options.checked(gpu, cpu, policy, prefetch, link, device)
         skeleton = Skeleton.of(model, dtype, trust_remote_code=trust_remote_code)
-        arrangement = skeleton.arranged(options)
+        arrangement = arrange(skeleton, options)
         trial, where = Trial.of(skeleton, prompt, tokens), options.device.torch_device
         announce(arrangement, by_accelerate=engine == "accelerate")
         if trial.sample.description != "text":
@@ -63,7 +64,7 @@ def offload(
 
                 running = stack.enter_context(dispatched_model(skeleton, arrangement))
             else:
-                skeleton.start(arrangement, placed)
+                start(skeleton, arrangement, placed)
                 running = skeleton.model
         outputs = _run("Running", trial, running, where, check)
     report_file(output)

@@ -44,8 +44,8 @@ def pipeline(
     if placement is not None and not re.fullmatch(r"\s*\d{1,6}(\s*,\s*\d{1,6})*\s*", placement):
         raise InputError(f"Cannot read the placement {placement!r}. Give each stage's number of layers, as in 1,3,2,2.")
     with importing("torch"):
-        from simulator.offloading.loading import Skeleton
-        from simulator.offloading.transformers_adapter import match_checkpoint
+        from simulator.models.skeleton import Skeleton
+        from simulator.models.transformers_adapter import match_checkpoint
         from simulator.pipelining.language_models import Job, as_layers
         from simulator.pipelining.weights import sizes_of, stored_by_identity
         from simulator.ranks.launcher import launch

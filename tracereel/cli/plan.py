@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 from simulator.offloading.planner import reasons
 from simulator.trace.quantities import format_at_least, format_bytes, printable
 from tracereel.cli.offload import announce
-from tracereel.cli.offload_report import abridged
 from tracereel.cli.options import AsJson, Cpu, Device, Dtype, Gpu, Model, Policy, Prefetch, Trust
+from tracereel.cli.reports.offload import abridged
 from tracereel.cli.terminal import complain, importing, out, plain_table, say
 
 if TYPE_CHECKING:
@@ -31,13 +31,14 @@ def plan(
 ) -> None:
     """Show where each layer's weights would live, and what a pass would copy. Reads no weights."""
     with importing("torch"):
+        from simulator.models.skeleton import Skeleton
         from simulator.offloading.arrangement import Options
-        from simulator.offloading.loading import Skeleton
+        from simulator.offloading.loading import arrange
         from simulator.offloading.rehearsal import rehearse
 
     options = Options.checked(gpu, cpu, policy, prefetch, None, device)
     skeleton = Skeleton.of(model, dtype, trust_remote_code=trust_remote_code, headers_only=True)
-    arrangement = skeleton.arranged(options)
+    arrangement = arrange(skeleton, options)
     figures = skeleton.settings | _figures(arrangement)
     rehearsal = rehearse(skeleton, arrangement, _PASSES)
     figures |= {"bytes_copied_per_pass": rehearsal.copied[-1], "bytes_copied_in_first_passes": rehearsal.copied}

@@ -5,9 +5,8 @@ from typing import Annotated
 
 import typer
 
-from simulator.trace.reader import read
 from tracereel.cli.options import OtherTrace, TraceInput
-from tracereel.cli.terminal import complain, progress, say
+from tracereel.cli.terminal import progress, read_with_warnings, say
 from tracereel.shadowing import require_own
 
 
@@ -25,9 +24,7 @@ def render(
     from scenes.publishing.render import Options, render_traces
 
     options = Options(quality, theme, chapter, run)
-    traces = [read(path) for path in (trace, other) if path is not None]
-    for warning in (warning for each in traces for warning in each.warnings):
-        complain("warning", warning)
+    traces = [read_with_warnings(path) for path in (trace, other) if path is not None]
     with progress("Rendering") as rendered:
         video = render_traces(traces, Path(output), options, rendered)
     if video.reused:

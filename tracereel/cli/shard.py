@@ -6,14 +6,13 @@ import typer
 
 from simulator.devices.choice import parse_device
 from simulator.errors import InputError
-from simulator.ranks.place import under_torchrun
 from simulator.sharding.dealing import Rule
 from simulator.sharding.forecast import empty_epoch, forecast, uneven_steps
 from simulator.trace.quantities import counted
 from tracereel.cli.inspect import report_file
-from tracereel.cli.ledger_report import print_ledger
 from tracereel.cli.options import Live, TraceOutput
 from tracereel.cli.ranks import gpus_for, speaks
+from tracereel.cli.reports.dataloader import print_ledger
 from tracereel.cli.terminal import complain, importing, progress, say
 from tracereel.cli.watch import watching
 
@@ -57,10 +56,9 @@ def shard(
         return
 
     with importing("torch"):
-        from simulator.ranks.launcher import MOST_RANKS, launch
+        from simulator.ranks.launcher import launch, require_startable
         from simulator.sharding.training import Training
-    if ranks > MOST_RANKS and not under_torchrun():
-        raise InputError(f"{ranks:,} processes are too many for one machine; the most is {MOST_RANKS}. Try --dry-run.")
+    require_startable(ranks, "Try --dry-run.")
     gpus = gpus_for(device, ranks, "rank")
     with watching(output, live), progress("Training") as trained:
         launch(Training(rule, samples, stream, shuffle, seed, epochs), ranks, gpus, output, trained)

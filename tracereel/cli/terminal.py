@@ -3,17 +3,22 @@
 import signal
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
 from rich import box
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+from rich.progress import BarColumn, TaskProgressColumn, TextColumn, TimeElapsedColumn
+from rich.progress import Progress as ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from simulator.paths import PathLike
+from simulator.progress import Progress, unreported
 from simulator.trace.quantities import printable
+from simulator.trace.reader import read
+from simulator.trace.trace import Trace
 
 _LOG_INTERVAL = 10.0
 _bars = ContextVar("bars", default=True)
@@ -30,6 +35,13 @@ def say(message: str, style: str | None = None) -> None:
 def complain(level: str, message: str) -> None:
     label = (f"{level}: ", "bold red" if level == "error" else "bold yellow")
     err.print(Text.assemble(label, printable(message)), soft_wrap=True)
+
+
+def read_with_warnings(path: PathLike) -> Trace:
+    trace = read(path)
+    for warning in trace.warnings:
+        complain("warning", warning)
+    return trace
 
 
 @contextmanager
@@ -62,10 +74,10 @@ def plain_table() -> Table:
 
 
 @contextmanager
-def progress(description: str) -> Iterator[Callable[[float, float], None]]:
+def progress(description: str) -> Iterator[Progress]:
     """Yields `report(done, total)`. A terminal gets a bar; a log gets a plain line, and more if it is slow."""
     if not _bars.get():
-        yield lambda done, total: None
+        yield unreported
         return
     if not err.is_terminal:
         err.print(f"{description}...", soft_wrap=True)
@@ -73,12 +85,12 @@ def progress(description: str) -> Iterator[Callable[[float, float], None]]:
         return
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
     # Redrawing competes with the run that is being timed, so it is done seldom.
-    with Progress(*columns, console=err, transient=True, refresh_per_second=2) as bar:
+    with ProgressBar(*columns, console=err, transient=True, refresh_per_second=2) as bar:
         task = bar.add_task(description, total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)
 
 
-def _logged(description: str) -> Callable[[float, float], None]:
+def _logged(description: str) -> Progress:
     due = time.monotonic() + _LOG_INTERVAL
 
     def report(done: float, total: float) -> None:

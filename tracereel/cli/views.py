@@ -8,7 +8,7 @@ from rich.text import Text
 
 from simulator.trace.quantities import counted, format_bytes, format_share, printable
 from simulator.trace.replay import State
-from simulator.trace.summary import run_conditions
+from simulator.trace.summary import FASTEST_FIRST, run_conditions
 from simulator.trace.trace import Run
 
 _MOST_RANKS = 16
@@ -54,7 +54,7 @@ def _tier_bar(run: Run, state: State, name: str, scale: float) -> Text:
 
 def _offload(run: Run, state: State, width: int) -> tuple[list[Text], str]:
     scale = (width - 29) / max(1, sum(unit.bytes for unit in run.units.values()))
-    order = sorted(run.tiers, key=lambda name: ("gpu", "cpu", "disk").index(run.tiers[name].kind))
+    order = sorted(run.tiers, key=lambda name: FASTEST_FIRST.index(run.tiers[name].kind))
     rows = [_tier_bar(run, state, name, scale) for name in order]
     if state.waits:
         rows.append(Text(f"waiting for {printable(state.waits[-1].unit)}  (~ being loaded)", "yellow"))

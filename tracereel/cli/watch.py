@@ -14,6 +14,7 @@ from rich.live import Live
 from rich.text import Text
 
 from simulator.errors import InputError, TracereelError
+from simulator.paths import expanded
 from simulator.trace.following import Follower
 from simulator.trace.quantities import format_time
 from simulator.trace.reader import opened
@@ -45,7 +46,7 @@ def watching(path: str, wanted: bool) -> Iterator[None]:
     if not wanted or not speaks():
         yield
         return
-    file = Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
+    file = expanded(path)
     if os.path.exists(file) and not os.path.isfile(file):  # noqa: PTH110, PTH113
         raise InputError(f"--live follows the trace file, and {path} is not one. Choose another output.")
     earlier, done = _identity(file), threading.Event()

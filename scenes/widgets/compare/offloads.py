@@ -18,7 +18,7 @@ from scenes.widgets.shapes import Box, Hatch, Label, Picture, dimmed, ease, fade
 from scenes.widgets.theme import LEFT, MARGIN, RIGHT, Type
 from scenes.widgets.timeline import Timeline, speed
 from scenes.widgets.typesetting import shortened, width_of
-from simulator.trace.comparison import Comparison
+from simulator.trace.comparison.offloads import Comparison
 from simulator.trace.quantities import format_bytes, format_time
 from simulator.trace.replay import Replay
 from simulator.trace.summary import run_conditions

@@ -10,10 +10,10 @@ from scenes.widgets.pipeline.chart import ACTIVATIONS, chart_meanings, lane_of, 
 from scenes.widgets.shapes import Box, Label, Picture, dimmed, within
 from scenes.widgets.theme import MARGIN, RIGHT, Type
 from scenes.widgets.timeline import Timeline, speed
-from simulator.trace.comparison import side_names
+from simulator.trace.comparison.pipelines import chart_traits, compared_charts
+from simulator.trace.comparison.sides import side_names
 from simulator.trace.quantities import format_bytes
 from simulator.trace.replay import Replay
-from simulator.trace.schedule import chart_traits, compared_charts
 from simulator.trace.stages import Stages
 from simulator.trace.trace import Run
 

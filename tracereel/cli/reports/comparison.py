@@ -3,13 +3,14 @@
 import json
 from typing import Any
 
-from simulator.trace.comparison import Comparison, require_same_kind, side_names
+from simulator.trace.comparison.offloads import Comparison
+from simulator.trace.comparison.pipelines import chart_traits, chart_verdict, compared_charts
+from simulator.trace.comparison.sides import require_same_kind, side_names
 from simulator.trace.quantities import format_bytes, format_share, format_time
-from simulator.trace.schedule import chart_traits, chart_verdict, compared_charts
 from simulator.trace.summary import run_conditions
 from simulator.trace.trace import Run
-from tracereel.cli.offload_report import offload_figures
-from tracereel.cli.pipeline_report import chart_figures
+from tracereel.cli.reports.offload import offload_figures
+from tracereel.cli.reports.pipeline import chart_figures
 from tracereel.cli.terminal import out, plain_table, say
 
 Report = tuple[list[str], dict[str, list[str]], list[dict[str, Any]], list[str]]  # names, rows, figures, verdict

@@ -10,9 +10,10 @@ from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationE
 from huggingface_hub.utils.tqdm import tqdm
 
 from simulator.errors import InputError
+from simulator.paths import PathLike, expanded
 
 if TYPE_CHECKING:
-    from simulator.offloading.checkpoint import Checkpoint
+    from simulator.models.checkpoint import Checkpoint
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
@@ -35,13 +36,13 @@ class _PatientBar(tqdm):
         super().__init__(*args, **kwargs | {"delay": 1.0})  # type: ignore[no-untyped-call]
 
 
-def locate(model: str | os.PathLike[str], trusted: bool = False, weights: bool = True) -> Source:
+def locate(model: PathLike, trusted: bool = False, weights: bool = True) -> Source:
     """`toy`, else a local folder, else a Hub name, which is downloaded unless it is cached."""
     if model == "toy":
-        from simulator.offloading.toy import toy_folder  # imports torch, which a download does not need
+        from simulator.models.toy import toy_folder  # imports torch, which a download does not need
 
         return Source("toy", toy_folder(), random_weights=True)
-    path = Path(os.path.expanduser(model))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
+    path = expanded(model)
     if model and os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on an overlong name)
         return Source(name_of(path), path.absolute(), trusted=trusted)
     if os.path.lexists(path) and model:
@@ -62,7 +63,7 @@ def locate(model: str | os.PathLike[str], trusted: bool = False, weights: bool =
         raise InputError(_hub_problem(name, error)) from error
 
 
-def name_of(model: str | os.PathLike[str]) -> str:
+def name_of(model: PathLike) -> str:
     """Fit for a trace: never a path. In the Hub's cache, a model's own folder is named by a hash."""
     if not os.path.isabs(model) and not os.path.isdir(model):  # noqa: PTH112, PTH117
         return os.fspath(model)
@@ -77,7 +78,7 @@ def read_headers(source: Source) -> "Checkpoint":
     import torch
     from safetensors.torch import _getdtype
 
-    from simulator.offloading.checkpoint import Checkpoint, Stored, open_checkpoint
+    from simulator.models.checkpoint import Checkpoint, Stored, open_checkpoint
 
     try:
         return open_checkpoint(source.folder)

@@ -1,72 +1,16 @@
-"""Checks that a run obeys the physics, so that no lesson shows something that cannot have happened."""
+"""The audit's rules for tiers, and the weights that move between them."""
 
-from collections.abc import Callable, Container, Iterable, Iterator
-from dataclasses import dataclass
-from itertools import chain
-from operator import attrgetter
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 from simulator.trace.events import Compute, Event, Evict, File, Module, Slot, Tier, Transfer, Unit, Wait
-from simulator.trace.loader_audit import LoaderAudit
-from simulator.trace.pages import paging_problems
-from simulator.trace.replay import Replay, State
-from simulator.trace.stages import PipelineAudit
+from simulator.trace.replay import State
 from simulator.trace.trace import Run
 
 Problem = tuple[str, str]
-_MOVES: dict[str, Callable[[Any], Any]] = {
-    "compute": lambda event: ("compute", event.module, event.tier, *event.units),
-    "copy": attrgetter("type", "unit", "src", "dst"),
-    "map": attrgetter("type", "unit", "src", "dst"),
-    "evict": attrgetter("type", "unit", "tier"),
-    "wait": attrgetter("type", "unit"),
-}
 
 
-@dataclass(frozen=True)
-class Finding:
-    rule: str
-    line: int
-    message: str
-    breaks_trace: bool
-
-    def __str__(self) -> str:
-        return f"line {self.line}: {self.message}"
-
-
-def audit(run: Run) -> list[Finding]:
-    findings = []
-    declared: set[tuple[str, str]] = set()
-    loaders, pipeline = LoaderAudit(run), PipelineAudit(run)
-    sound_names: set[Any] = set()
-    for event, state in Replay(run).walk():
-        problems: list[Problem] = []
-        if event.type in _MOVES:
-            # The same few names come up in every pass, and need checking only once.
-            if (names := _MOVES[event.type](event)) not in sound_names:
-                problems += _name_problems(run, event, declared)
-                sound_names.update([] if problems else [names])
-            problems = problems or [*_physics_problems(run, event, state)]
-        else:
-            problems = [*_name_problems(run, event, declared)] or [*_physics_problems(run, event, state)]
-            problems += chain(
-                loaders.problems(event, state),
-                pipeline.problems(event, state.stages),
-                paging_problems(event, state.pages, run.status != "ok"),
-            )
-        if problems:
-            findings += [
-                Finding(rule, event.line, message, rule not in ("over-budget", "lost-change"))
-                for rule, message in problems
-            ]
-    return findings
-
-
-def violations(findings: Iterable[Finding]) -> list[Finding]:
-    return [finding for finding in findings if finding.breaks_trace]
-
-
-def _name_problems(run: Run, event: Event, declared: set[tuple[str, str]]) -> Iterator[Problem]:
+def name_problems(run: Run, event: Event, declared: set[tuple[str, str]]) -> Iterator[Problem]:
     units: Iterable[str] = ()
     tiers: Iterable[str] = ()
     match event:
@@ -99,7 +43,7 @@ def _undeclared(kind: str, names: Iterable[str], known: Container[str]) -> Itera
     return (("undeclared", f"the {kind} {name} is never declared") for name in names if name not in known)
 
 
-def _physics_problems(run: Run, event: Any, state: State) -> Iterator[Problem]:
+def physics_problems(run: Run, event: Any, state: State) -> Iterator[Problem]:
     match event.type:
         case "unit":
             for tier in filter(None, [event.home, *event.also_in]):

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from simulator.offloading.checkpoint import Part, Stored
+from simulator.models.checkpoint import Part, Stored
 
 _ALL = slice(None)
 

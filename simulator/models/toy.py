@@ -11,7 +11,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 
-from simulator.offloading.transformers_adapter import quiet_transformers
+from simulator.models.transformers_adapter import quiet_transformers
 
 _BYTE_LEVEL_SPACE = "Ġ"
 

@@ -1,9 +1,9 @@
 """Two offload runs side by side: how they differ, by how much, and why."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from simulator.errors import InputError
+from simulator.trace.comparison.sides import side_names
 from simulator.trace.quantities import format_bytes, format_share, format_time, printable
 from simulator.trace.summary import OffloadSummary, run_conditions, summarise_offload
 from simulator.trace.trace import Run
@@ -129,16 +129,6 @@ class Comparison:
         return None
 
 
-def side_names(traits: Sequence[dict[str, str]]) -> list[str]:
-    """What sets each side apart: the first two traits that differ."""
-    differing = [key for key in traits[0] if traits[0][key] != traits[1][key]]
-    differing = differing[:1] if differing[:1] == ["engine"] else differing[:2]
-    return [
-        printable(", ".join(filter(None, map(each.__getitem__, differing))), 36) or fallback
-        for each, fallback in zip(traits, ("first run", "second run"), strict=True)
-    ]
-
-
 def _traits(run: Run) -> dict[str, str]:
     capacities = {tier.kind: tier.capacity for tier in run.tiers.values()}
     prefetch, link = run.setting("prefetch", int), run.setting("link", int)
@@ -154,14 +144,3 @@ def _traits(run: Run) -> dict[str, str]:
         "dtype": run.setting("dtype", str) or "",
         "device": next(iter(run_conditions(run)), ""),
     }
-
-
-def require_same_kind(first: Run, second: Run) -> None:
-    kinds = ("offload", "pipeline")
-    if first.kind != second.kind or first.kind not in kinds:
-        found = (
-            f"both are {first.kind} runs"
-            if first.kind == second.kind
-            else f"one is {first.kind} and one is {second.kind}"
-        )
-        raise InputError(f"These runs cannot be compared: {found}. Give two {' runs, or two '.join(kinds)} runs.")

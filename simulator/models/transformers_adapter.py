@@ -25,9 +25,9 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, dot
 from transformers.utils import logging
 
 from simulator.errors import InputError
-from simulator.offloading.checkpoint import Checkpoint, Stored
-from simulator.offloading.fusing import chunked, concatenated, stacked, transposed
-from simulator.offloading.sources import Source
+from simulator.models.checkpoint import Checkpoint, Stored
+from simulator.models.fusing import chunked, concatenated, stacked, transposed
+from simulator.models.sources import Source
 
 
 @contextmanager

@@ -1,0 +1,67 @@
+"""A transformers model without its weights, and the same model with all of them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from simulator.errors import InputError, RunError
+from simulator.models.checkpoint import Checkpoint, open_checkpoint
+from simulator.models.sources import Source, locate, read_headers
+from simulator.models.transformers_adapter import build_skeleton, quiet_transformers, read_config
+from simulator.paths import PathLike
+
+_DTYPES = {
+    **dict.fromkeys(("float32", "fp32", "float"), torch.float32),
+    **dict.fromkeys(("float16", "fp16", "half"), torch.float16),
+    **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
+    **dict.fromkeys(("float64", "fp64", "double"), torch.float64),
+    "auto": None,
+}
+
+
+@dataclass(frozen=True)
+class Skeleton:
+    """A transformers model on the meta device, and the checkpoint that fits it."""
+
+    source: Source
+    model: PreTrainedModel
+    checkpoint: Checkpoint
+
+    @classmethod
+    def of(
+        cls,
+        model: PathLike,
+        dtype: str | torch.dtype | None = None,
+        auto_class: Any = None,
+        trust_remote_code: bool = False,
+        headers_only: bool = False,
+    ) -> "Skeleton":
+        dtype_name = str(dtype or "auto").lower().removeprefix("torch.")
+        if dtype_name not in _DTYPES:
+            raise InputError(f"Unknown dtype {dtype!r}. Use float32, float16, bfloat16, float64 or auto.")
+        source = locate(model, trust_remote_code, weights=not headers_only)
+        config = read_config(source)
+        checkpoint = read_headers(source) if headers_only else open_checkpoint(source.folder)
+        with torch.inference_mode(False):
+            return cls(source, build_skeleton(source, config, checkpoint, _DTYPES[dtype_name], auto_class), checkpoint)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        dtype = str(self.model.dtype).removeprefix("torch.")
+        return {"model": self.source.name, "dtype": dtype, "random_weights": self.source.random_weights}
+
+
+def load_reference(skeleton: Skeleton, device: torch.device) -> PreTrainedModel:
+    """The whole model in memory. Its weights are cloned because a file's alignment changes the kernels chosen."""
+    with quiet_transformers():
+        model = type(skeleton.model).from_pretrained(
+            skeleton.source.folder, dtype=skeleton.model.config.dtype, trust_remote_code=skeleton.source.trusted
+        )
+    try:
+        for tensor in (*model.parameters(), *model.buffers()):
+            tensor.data = tensor.data.to(device, copy=True)
+    except torch.OutOfMemoryError:
+        raise RunError(f"The check needs the whole model on {device}, where it does not fit.") from None
+    return model

@@ -1,0 +1,1 @@
+"""What `inspect` prints for each kind of run, as text and as JSON."""
