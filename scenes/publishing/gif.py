@@ -1,10 +1,14 @@
 """A small GIF of part of a lesson, for pages that play no video."""
 
-from itertools import pairwise
+from collections.abc import Iterator
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
 
 import av
+import numpy as np
+from av.video.reformatter import VideoReformatter
+from numpy.typing import NDArray
 from PIL import Image
 
 LARGEST = 5_000_000
@@ -17,27 +21,44 @@ class Excerpt:
     """Takes frames as they were drawn: the video's own have encoder noise, which a GIF cannot compress."""
 
     def __init__(self) -> None:
-        self._frames: list[tuple[Image.Image, float]] = []
+        self._reformatter = VideoReformatter()
+        self._latest = np.zeros((0, 0, 3), np.uint8)
+        # Only the rows of pixels that changed are kept: whole frames would take most of a render's memory.
+        self._changes: list[tuple[NDArray[np.bool_], NDArray[np.uint8]]] = []
+        self._moments: list[float] = []
 
     def add(self, frame: av.VideoFrame, seconds: float) -> None:
         width = min(_WIDTH, frame.width)
-        small = frame.reformat(width, frame.height * width // frame.width, "rgb24", interpolation="AREA")
-        self._frames.append((small.to_image(), seconds))
+        small = self._reformatter.reformat(
+            frame, width, frame.height * width // frame.width, "rgb24", interpolation="AREA"
+        )
+        pixels: Any = small.to_ndarray()
+        changed = (pixels != self._latest).any(axis=(1, 2)) if self._changes else np.ones(len(pixels), bool)
+        self._latest = pixels
+        self._changes.append((changed, pixels[changed]))
+        self._moments.append(seconds)
 
     def write(self, path: Path, end: float) -> None:
-        frames = self._frames
+        # A GIF counts in hundredths of a second. Rounding the moments, not the gaps, keeps it from drifting.
+        gaps = [b - a for a, b in pairwise(round(seconds * 100) * 10 for seconds in (*self._moments, end))]
+        stride = -(-len(gaps) // _PALETTE_FRAMES)
+        palette = _palette([Image.fromarray(pixels) for pixels in islice(self._frames(), 0, None, stride)])
+        height, width, _ = self._latest.shape
         while True:
-            palette = _palette([image for image, _ in frames[:: -(-len(frames) // _PALETTE_FRAMES)]])
-            first, *others = (image.quantize(palette=palette, dither=Image.Dither.NONE) for image, _ in frames)
-            # A GIF counts in hundredths of a second. Rounding the moments, not the gaps, keeps it from drifting.
-            moments = [round(seconds * 100) * 10 for seconds in (*(seconds for _, seconds in frames), end)]
-            gaps = [later - earlier for earlier, later in pairwise(moments)]
-            first.save(path, "GIF", save_all=True, append_images=others, duration=gaps, loop=0, optimize=False)
+            images = (Image.fromarray(pixels) for pixels in self._frames())
+            sized = (image if image.width == width else image.resize((width, height)) for image in images)
+            frames = (image.quantize(palette=palette, dither=Image.Dither.NONE) for image in sized)
+            next(frames).save(path, "GIF", save_all=True, append_images=frames, duration=gaps, loop=0, optimize=False)
             if path.stat().st_size < LARGEST:
                 return
-            frames = [
-                (image.resize((image.width * 3 // 4, image.height * 3 // 4)), seconds) for image, seconds in frames
-            ]
+            width, height = width * 3 // 4, height * 3 // 4
+
+    def _frames(self) -> Iterator[NDArray[np.uint8]]:
+        """One array, changed in place."""
+        pixels = np.zeros(self._latest.shape, np.uint8)
+        for changed, rows in self._changes:
+            pixels[changed] = rows
+            yield pixels
 
 
 def _palette(images: list[Image.Image]) -> Image.Image:

@@ -10,22 +10,8 @@ TRANSITION = 0.5  # seconds in which one beat's picture turns into the next
 SETTLE = 0.4  # seconds of stillness after a motion
 CHARACTERS_PER_SECOND = 15
 LONGEST_LESSON = 150.0
-MOST_FLASHES_PER_SECOND = 3
 _LONGEST_HEAD_START = 1.5
 _BEATS_PER_SECOND = 5  # so that a beat is a whole number of frames at 15, 30 and 60 fps
-
-# By a run's status: what every frame calls it, and how a caption says that it stopped early.
-RECORDINGS = {
-    "ok": "recorded run",
-    "unfinished": "unfinished run",
-    "interrupted": "interrupted run",
-    "error": "failed run",
-}
-ENDINGS = {
-    "unfinished": "The recording breaks off",
-    "interrupted": "The run was interrupted",
-    "error": "The run failed",
-}
 
 
 @dataclass(frozen=True)
@@ -71,6 +57,10 @@ class Storyboard(Generic[Shot]):
     chapters: list[Chapter[Shot]]
     featured: str  # the chapter that the GIF and the poster are taken from
 
+    def __post_init__(self) -> None:
+        """A chapter on what did not happen has no beats, and is skipped."""
+        self.chapters[:] = [chapter for chapter in self.chapters if chapter.beats]
+
     @property
     def beats(self) -> list[Beat[Shot]]:
         return [beat for chapter in self.chapters for beat in chapter.beats]
@@ -78,15 +68,3 @@ class Storyboard(Generic[Shot]):
     @property
     def seconds(self) -> float:
         return sum(beat.seconds for beat in self.beats)
-
-
-def sentence(text: str) -> str:
-    return text[:1].upper() + text[1:]
-
-
-def round_factor(factor: float, up: bool = False) -> float:
-    """Two digits, so that the label on screen is the exact factor. Below 1, it is the inverse that is round."""
-    if factor < 1:
-        return 1 / round_factor(1 / factor, not up)
-    step = 10.0 ** (math.floor(math.log10(factor)) - 1)
-    return (math.ceil if up else math.floor)(factor / step) * step

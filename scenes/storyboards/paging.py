@@ -4,12 +4,13 @@ from collections import Counter
 from dataclasses import dataclass
 from enum import IntEnum, auto
 
-from scenes.storyboards.beats import ENDINGS, RECORDINGS, Beat, Chapter, Storyboard, round_factor
+from scenes.storyboards.beats import Beat, Chapter, Storyboard
+from scenes.storyboards.clock import Stretch, slowdown_to_fill
+from scenes.storyboards.words import ENDINGS, STAND_IN, VERDICT, conditions_of
 from simulator.errors import InputError
 from simulator.trace.events import Lookup, PageIn, PageOut, Release, Update
 from simulator.trace.quantities import counted, format_bytes, format_fine_share, listed, printable
 from simulator.trace.replay import final_state
-from simulator.trace.summary import run_conditions
 from simulator.trace.trace import Run
 
 MOST_WORDS = 8
@@ -28,18 +29,14 @@ class Scene(IntEnum):
     WRITE_BACK = auto()
     DROP = auto()
     HEAT = auto()
+    HOTTEST = auto()
+    TRAFFIC = auto()
     VERDICT = auto()
 
 
 @dataclass(frozen=True)
-class Shot:
+class Shot(Stretch):
     scene: Scene
-    start: int  # trace time
-    end: int
-    slowdown: float | None = None
-
-    def time(self, progress: float) -> int:
-        return self.start + round((self.end - self.start) * progress)
 
 
 class Cast:
@@ -78,20 +75,20 @@ class Cast:
 
 def paging_storyboard(cast: Cast) -> Storyboard[Shot]:
     chapters = [
-        Chapter("table", "A table kept off the GPU", _table(cast)),
+        Chapter("table", "Must the GPU hold the whole table?", _table(cast)),
         Chapter("batch", "A batch needs few rows", _batch(cast)),
         Chapter("step", "There and back" if cast.write_backs else "Only those rows travel", _step(cast)),
-        Chapter("time-lapse", "Which rows are hot?", _heat(cast)),
-        Chapter("verdict", "The verdict", _verdict(cast)),
+        Chapter("time-lapse", "Again for every step", _heat(cast)),
+        Chapter("verdict", VERDICT, _verdict(cast)),
     ]
     subject = printable(cast.run.setting("model", str) or "A table", 40)
-    conditions = [RECORDINGS[cast.run.status], *run_conditions(cast.run)]
     footnote = "Sizes leave out gradients. Within a step, moves show order, not duration."
-    return Storyboard(subject, conditions, footnote, [chapter for chapter in chapters if chapter.beats], "step")
+    return Storyboard(subject, conditions_of([cast.run]), footnote, chapters, "step")
 
 
 def _still(caption: str, scene: Scene, t: int, motion: float = 0.0) -> Beat[Shot]:
-    return Beat(caption, Shot(scene, t, t), motion)
+    arrives = scene in (Scene.TABLE, Scene.STATE, Scene.TRAFFIC, Scene.VERDICT)
+    return Beat(caption, Shot(scene, start=t, end=t), motion, read_first=not arrives)
 
 
 def _table(cast: Cast) -> list[Beat[Shot]]:
@@ -103,18 +100,21 @@ def _table(cast: Cast) -> list[Beat[Shot]]:
             f"{counted(table.rows, 'row')}: {size}.",
             Scene.TABLE,
             t,
+            1.6,
         )
     ]
     if state is not None:
-        owner = printable(state.owner or "The optimizer", 20)
+        owner = f" {printable(state.owner, 20)}" if state.owner else ""
         caption = (
-            f"To train it, {owner} keeps state for every row: {format_bytes(state.rows * state.row_bytes)} more. Both "
+            f"To train it, the optimizer{owner} keeps state for every row: "
+            f"{format_bytes(state.rows * state.row_bytes)} more. Both "
             f"stay {cast.home}."
         )
-        beats.append(_still(caption, Scene.STATE, t))
+        beats.append(_still(caption, Scene.STATE, t, 1.6))
     return [
         *beats,
         _still("Tables can be far larger than a GPU. How much of this one does the GPU need at once?", Scene.GPU, t),
+        *[_still(STAND_IN, Scene.GPU, t)] * any(tier.emulated for tier in cast.run.tiers.values()),
     ]
 
 
@@ -122,8 +122,10 @@ def _batch(cast: Cast) -> list[Beat[Shot]]:
     t, lookups, distinct = cast.lookups[0].t, cast.counts.total(), len(cast.counts)
     some = f" Here are {len(cast.words)} of them." * (lookups > len(cast.words))
     beats = [
-        _still(f"One step looks up {counted(lookups, cast.noun)}.{some}", Scene.WORDS, t),
-        _still(f"Each {cast.noun} needs only its own row.", Scene.LIT, t, 1.6),
+        _still(
+            f"One {'training ' * bool(cast.update)}step looks up {counted(lookups, cast.noun)}.{some}", Scene.WORDS, t
+        ),
+        _still(f"Each {cast.noun} needs only its own row.", Scene.LIT, t, 2.6),
     ]
     caption = f"Repeats are merged: the {lookups:,} lookups need only {counted(distinct, 'row')}."
     return [
@@ -137,14 +139,14 @@ def _step(cast: Cast) -> list[Beat[Shot]]:
 
     def move(caption: str, scene: Scene, until: int, motion: float) -> None:
         nonlocal now
-        beats.append(Beat(caption, Shot(scene, now, now := max(now, until)), motion))
+        beats.append(Beat(caption, Shot(scene, start=now, end=(now := max(now, until))), motion))
 
     for matrix, scene, what in (
         (cast.table, Scene.ROWS_IN, "Just those rows are copied to the GPU"),
         (
             cast.state,
             Scene.STATE_IN,
-            "The model uses them, and works out their gradients. Then their state is copied too",
+            "The model uses them, and works out their gradients. To update them, their state is copied in too",
         ),
     ):
         if copies := [copy for copy in cast.copies if matrix and copy.matrix == matrix.name]:
@@ -152,7 +154,7 @@ def _step(cast: Cast) -> list[Beat[Shot]]:
     both = "rows and their state" if cast.update and len(cast.update.matrices) > 1 else "rows"
     if cast.update:
         move(
-            f"The optimizer changes the {both} on the GPU. The table’s copy is now out of date.",
+            f"The optimizer changes the {both} on the GPU. The originals are now out of date.",
             Scene.UPDATE,
             cast.update.end,
             1.2,
@@ -160,10 +162,10 @@ def _step(cast: Cast) -> list[Beat[Shot]]:
     if cast.write_backs:
         size = format_bytes(sum(each.bytes for each in cast.write_backs))
         move(
-            f"So the changes must travel back: {size} is written into the table.",
+            f"So the changes must travel back: {size} is written over the originals.",
             Scene.WRITE_BACK,
             cast.write_backs[-1].end,
-            3.0,
+            4.0,
         )
     assert cast.release is not None
     move(
@@ -181,16 +183,18 @@ def _heat(cast: Cast) -> list[Beat[Shot]]:
     pages, end = cast.final, cast.run.last_moment
     if pages.steps < 3 or cast.release is None:
         return []
-    slowdown = round_factor(9e9 / max(1, end - cast.release.t))
+    shot = Shot(
+        Scene.HEAT, start=cast.release.t, end=end, slowdown=slowdown_to_fill(9, end - cast.release.t), lapse=True
+    )
     caption = f"Now all {pages.steps:,} steps. The more often a part of the table travels, the stronger its colour."
     hottest = [
         f"“{cast.label(row)}”" if cast.table.labels else f"row {row:,}" for row, _ in pages.touches.most_common(2)
     ]
     untouched = cast.table.rows - len(pages.touches)
-    rest = f"{counted(untouched, 'row')} never left the table." if untouched else "Every row travelled at least once."
+    rest = f"{counted(untouched, 'row')} never had to travel." if untouched else "Every row travelled at least once."
     return [
-        Beat(caption, Shot(Scene.HEAT, cast.release.t, end, slowdown), (end - cast.release.t) * slowdown / 1e9),
-        _still(f"The hottest: {listed(hottest)}. {rest}", Scene.HEAT, end),
+        Beat(caption, shot, shot.seconds),
+        _still(f"Needed most often: {listed(hottest)}. {rest}", Scene.HOTTEST, end),
     ]
 
 
@@ -199,17 +203,18 @@ def _verdict(cast: Cast) -> list[Beat[Shot]]:
     ending = ENDINGS.get(cast.run.status)
     back = f", and {format_bytes(pages.bytes_out / pages.steps)} back" if pages.bytes_out else ""
     return [
-        *([_still(f"{ending} after {counted(pages.steps, 'step')}.", Scene.VERDICT, end)] if ending else []),
+        *([_still(f"{ending} after {counted(pages.steps, 'step')}.", Scene.TRAFFIC, end)] if ending else []),
         _still(
-            f"That is paging: an average step touches {format_fine_share(pages.share_touched)} of the table. The "
-            "GPU held at "
+            f"The price is traffic: {format_bytes(pages.bytes_in / pages.steps)} to the GPU in an average step{back}.",
+            Scene.TRAFFIC,
+            end,
+            0.0 if ending else 1.2,
+        ),
+        _still(
+            f"That is paging: a step needs {format_fine_share(pages.share_touched)} of the rows, so the GPU held at "
             f"most {format_bytes(pages.peak)} of {format_bytes(pages.total)}.",
             Scene.VERDICT,
             end,
-        ),
-        _still(
-            f"The price is traffic: {format_bytes(pages.bytes_in / pages.steps)} to the GPU in each step{back}.",
-            Scene.VERDICT,
-            end,
+            1.2,
         ),
     ]

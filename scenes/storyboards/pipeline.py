@@ -1,42 +1,36 @@
-"""The pipeline lesson's storyboards, for one run and for two. Every number and claim is computed from the trace."""
+"""The pipeline lesson's storyboard. Every number and claim is computed from the trace."""
 
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any, Literal
 
-from scenes.storyboards.beats import (
-    ENDINGS,
-    MOST_FLASHES_PER_SECOND,
-    RECORDINGS,
-    Beat,
-    Chapter,
-    Storyboard,
-    round_factor,
-)
-from simulator.trace.comparison.pipelines import chart_verdict
+from scenes.storyboards.beats import Beat, Chapter, Storyboard
+from scenes.storyboards.clock import Stretch, calm_slowdown, slowdown_to_fill
+from scenes.storyboards.words import ENDINGS, VERDICT, conditions_of, model_name
 from simulator.trace.events import Tie
-from simulator.trace.quantities import counted, format_bytes, format_share, listed, printable
+from simulator.trace.quantities import counted, format_bytes, format_share, listed
 from simulator.trace.schedule import REBUILT, Chart
-from simulator.trace.summary import run_conditions
 
 MOST_STAGES = 8
 _LONGEST_PLAY = 14.0
 
 
 @dataclass(frozen=True)
-class Shot:
-    scene: Literal["model", "dealt", "batch", "cut", "flow", "verdict"]
-    start: int = 0  # on the chart's clock
-    end: int = 0
-    slowdown: float | None = None
-    lapse: bool = False
-    idle: bool = False  # hatch the time in which a stage did nothing
+class Shot(Stretch):
+    """Its times are on the chart's clock."""
+
+    scene: Literal["model", "dealt", "batch", "cut", "flow", "bubble", "textbook", "verdict"]
     piles: bool = False  # show the activations
-    focus: int | None = None  # the stage, or of two runs the run, that the caption speaks of
+    spotlight: tuple[int, ...] = ()  # the stages, or of two runs the run, that the caption speaks of
     arriving: bool = False
 
-    def time(self, progress: float) -> int:
-        return self.start + round((self.end - self.start) * progress)
+    @property
+    def idle(self) -> bool:
+        """Whether the time in which a stage did nothing is hatched."""
+        return self.scene in ("bubble", "textbook", "verdict")
+
+    def speaks_of(self, index: int) -> bool:
+        return not self.spotlight or index in self.spotlight
 
 
 def shown_stages(chart: Chart) -> list[int]:
@@ -45,45 +39,36 @@ def shown_stages(chart: Chart) -> list[int]:
 
 def pipeline_storyboard(chart: Chart) -> Storyboard[Shot]:
     chapters = [
-        Chapter("stages", "One model, several devices", _stages(chart)),
+        Chapter("stages", "How can devices share a model?", _stages(chart)),
         Chapter("micro-batches", "Cutting the batch", _cutting(chart)),
         Chapter("flow", "Through the pipeline", _flow(chart)),
         Chapter("bubble", "The idle bubble", _bubble(chart)),
         Chapter("activations", "Activations pile up", _activations(chart)),
-        Chapter("verdict", "The verdict", _verdict(chart)),
+        Chapter("verdict", VERDICT, _verdict(chart)),
     ]
-    return _storyboard([chart], [chapter for chapter in chapters if chapter.beats], [chart.name], "flow")
+    return charted([chart], chapters, [chart.name])
 
 
-def _storyboard(
-    charts: list[Chart], chapters: list[Chapter[Shot]], conditions: list[str], featured: str
-) -> Storyboard[Shot]:
+def charted(charts: list[Chart], chapters: list[Chapter[Shot]], conditions: list[str]) -> Storyboard[Shot]:
     runs = [chart.run for chart in charts]
-    conditions += ["random weights"] * any(run.settings.get("random_weights") for run in runs)
-    conditions += dict.fromkeys(each for run in runs for each in (RECORDINGS[run.status], *run_conditions(run)))
     footnote = "Stages and micro-batches count from 0."
     if charts[0].rebuilt:
         footnote = f"Not wall-clock time: {REBUILT} and the executed order."
-    return Storyboard(_model(charts[0]), conditions, footnote, chapters, featured)
+    return Storyboard(model_name(runs[0]), conditions + conditions_of(runs), footnote, chapters, featured="flow")
 
 
-def _model(chart: Chart) -> str:
-    return printable((chart.run.setting("model", str) or "The model").rpartition("/")[2], 28)
-
-
-def _play(charts: list[Chart], caption: str, start: int, end: int, seconds: float, **shot: Any) -> Beat[Shot]:
+def play(chart: Chart, caption: str, start: int, end: int, seconds: float, **shot: Any) -> Beat[Shot]:
     """Slowly enough that no stage flashes, or else as a time-lapse."""
-    starts = [
-        [w.t for w in chart.works if w.rank == stage and start <= w.t <= end]
-        for chart in charts
-        for stage in chart.stages
-    ]
-    gaps = [b - a for each in starts for a, b in zip(each, each[MOST_FLASHES_PER_SECOND:], strict=False)]
-    slowdown = round_factor(seconds * 1e9 / max(1, end - start))
-    calm = max(slowdown, round_factor(1e9 / max(1, min(gaps)), up=True)) if gaps else slowdown
-    lapse = calm * (end - start) / 1e9 > _LONGEST_PLAY
-    slowdown = slowdown if lapse else calm
-    return Beat(caption, Shot("flow", start, end, slowdown, lapse, **shot), (end - start) * slowdown / 1e9)
+    starts = ([w.t for w in chart.works if w.rank == stage and start <= w.t <= end] for stage in chart.stages)
+    slowdown = slowdown_to_fill(seconds, end - start)
+    played = Shot("flow", start=start, end=end, slowdown=max(slowdown, calm_slowdown(starts)), **shot)
+    if played.seconds > _LONGEST_PLAY:
+        played = replace(played, slowdown=slowdown, lapse=True)
+    return Beat(caption, played, played.seconds)
+
+
+def _paused(scene: Any, t: int, **shot: Any) -> Shot:
+    return Shot(scene, start=t, end=t, **shot)
 
 
 def _stages(chart: Chart) -> list[Beat[Shot]]:
@@ -91,14 +76,14 @@ def _stages(chart: Chart) -> list[Beat[Shot]]:
     layers = sum(len(stage.layers) for stage in stages)
     beats = [
         Beat(
-            f"{_model(chart)} has {counted(layers, 'layer')}. How can {counted(count, 'device')} share the work "
-            "of running it?",
+            f"{model_name(chart.run)} is a chain of {counted(layers, 'layer')} in all. How can "
+            f"{counted(count, 'device')} share the work of running it?",
             Shot("model", arriving=True),
             1.2,
             False,
         ),
         Beat(
-            "Each device takes some layers in a row: a stage. The largest holds "
+            "Each device takes a piece of the chain: a stage. The largest holds "
             f"{format_bytes(max(stage.bytes for stage in stages))} of weights.",
             Shot("dealt", arriving=True),
             2.4,
@@ -106,10 +91,15 @@ def _stages(chart: Chart) -> list[Beat[Shot]]:
     ]
     if ties := sorted({tie.rank for tie in chart.run.select(Tie)}):
         beats.append(
-            Beat(f"Stages {listed(list(map(str, ties)))} share weights, so each holds a copy of those.", Shot("dealt"))
+            Beat(
+                f"Stages {listed(list(map(str, ties)))} share weights, so each holds a copy of those.",
+                Shot("dealt", spotlight=tuple(ties)),
+            )
         )
     if chart.run.settings.get("backend") == "gloo":
-        beats.append(Beat("In this run, each stage is a process on the CPU.", Shot("dealt")))
+        beats.append(
+            Beat("Processes on the CPU stand in for the devices here: real work, but not a GPU’s speed.", Shot("dealt"))
+        )
     if count > MOST_STAGES:
         beats.append(
             Beat(f"Only {MOST_STAGES} of the {count} stages are drawn: the first ones, and the last.", Shot("dealt"))
@@ -124,7 +114,7 @@ def _cutting(chart: Chart) -> list[Beat[Shot]]:
         return [Beat(f"{whole} Here it goes whole.", Shot("batch"))]
     each = counted(sizes[0], "row") if len(set(sizes)) == 1 else f"{min(sizes)} or {max(sizes)} rows"
     return [
-        Beat(f"{whole} In one piece, it would keep only one busy at a time.", Shot("batch")),
+        Beat(f"{whole} In one piece, it would keep only one stage busy at a time.", Shot("batch")),
         Beat(f"So it is cut into {len(sizes)} micro-batches, of {each} each.", Shot("cut")),
     ]
 
@@ -142,14 +132,14 @@ def _flow(chart: Chart) -> list[Beat[Shot]]:
         else "It moves on from stage to stage."
     )
     stretches = [
-        ("The first micro-batch runs forward through stage 0.", works[0].end, 2.5),
+        ("Micro-batch 0 runs forward through stage 0. That is marked F0.", works[0].end, 2.5),
         (filling, through, 5.0),
     ]
     if backward is not None and chart.cut.schedule == "gpipe":
         stretches += [
             ("GPipe first runs every micro-batch forward.", backward.t, 5.0),
             (
-                "Then each runs backward, from the last stage to the first, to work out the gradients.",
+                "Then each runs backward, marked B, from the last stage to the first, to work out the gradients.",
                 chart.length,
                 9.0,
             ),
@@ -158,7 +148,7 @@ def _flow(chart: Chart) -> list[Beat[Shot]]:
         back = next((work.end for work in works if work.phase == "backward" and work.rank == 0), chart.length)
         stretches += [
             (
-                "At the end it turns round at once, and runs backward for the gradients. New ones wait "
+                "After the last stage, micro-batch 0 at once runs backward for its gradients: B0. New ones wait "
                 "until it is back.",
                 back,
                 6.0,
@@ -175,32 +165,31 @@ def _flow(chart: Chart) -> list[Beat[Shot]]:
         )
     now = 0
     for caption, until, seconds in stretches:
+        until -= until < chart.length  # What starts at that moment belongs to the next caption.
         if until > now:
-            beats.append(_play([chart], caption, now, until, seconds))
+            beats.append(play(chart, caption, now, until, seconds))
             now = until
     if not chart.whole:
         beats.append(
-            Beat(
-                f"{ENDINGS.get(chart.run.status, 'The recording ends')} here, inside the step.", Shot("flow", now, now)
-            )
+            Beat(f"{ENDINGS.get(chart.run.status, 'The recording ends')} here, inside the step.", _paused("flow", now))
         )
     return beats
 
 
 def _bubble(chart: Chart) -> list[Beat[Shot]]:
-    stages, count = len(chart.stages), len(chart.cut.sizes)
-    if not chart.whole or stages == 1:
+    if not chart.whole or len(chart.stages) == 1:
         return []
-    shot = Shot("flow", chart.length, chart.length, idle=True)
-    formula = f"({stages} − 1) / ({count} + {stages} − 1) = {format_share(chart.textbook_bubble)}"
+    shot = _paused("textbook", chart.length)
     beats = [
         Beat(
             f"Where it is hatched, a stage has nothing to do. That is the bubble: {format_share(chart.bubble)} of all "
             "the stages’ time.",
-            shot,
+            replace(shot, scene="bubble"),
         ),
         Beat(
-            f"For P equal stages and M micro-batches, the textbook gives (P − 1) / (M + P − 1). Here: {formula}.", shot
+            f"If the stages were equal, the textbook’s formula would give {format_share(chart.textbook_bubble)}. "
+            "More micro-batches shrink it.",
+            shot,
         ),
     ]
     busiest, idlest = (choose(chart.stages, key=chart.busy) for choose in (max, min))
@@ -210,7 +199,7 @@ def _bubble(chart: Chart) -> list[Beat[Shot]]:
             f"These stages are not equal: stage {busiest} works {ratio:.1f}× as long as stage {idlest}, and the others "
             "wait for it."
         )
-        beats.append(Beat(caption, replace(shot, focus=busiest)))
+        beats.append(Beat(caption, replace(shot, spotlight=(busiest,))))
     return beats
 
 
@@ -220,79 +209,34 @@ def _activations(chart: Chart) -> list[Beat[Shot]]:
     fullest = max(chart.stages, key=chart.final.peak_bytes.__getitem__)
     own = [work for work in chart.works if work.rank == fullest]
     held = list(accumulate(1 if work.phase == "forward" else -1 for work in own))
+    limit = {
+        "gpipe": "GPipe keeps them all.",
+        "1f1b": "1F1B allows no more than there are stages.",
+    }.get(chart.cut.schedule, "")
     top = own[held.index(max(held))].end
     caption = (
         f"At its fullest, stage {fullest} holds {counted(chart.final.peak_count[fullest], 'micro-batch')}: "
-        f"{format_bytes(chart.peak)}."
-    )
+        f"{format_bytes(chart.peak)}. {limit}"
+    ).rstrip()
     return [
-        _play(
-            [chart],
+        play(
+            chart,
             "The same step again. Each forward pass leaves activations, which its backward pass will need.",
             0,
             top,
             5.0,
             piles=True,
         ),
-        Beat(caption, Shot("flow", top, top, piles=True, focus=fullest)),
-        _play([chart], "Each backward pass frees its own, until none are left.", top, chart.length, 5.0, piles=True),
+        Beat(caption, _paused("flow", top, piles=True, spotlight=(fullest,))),
+        play(chart, "Each backward pass frees its own, until none are left.", top, chart.length, 5.0, piles=True),
     ]
 
 
 def _verdict(chart: Chart) -> list[Beat[Shot]]:
     if not chart.whole:
         return []
-    shot, stages = Shot("verdict", chart.length, chart.length), len(chart.stages)
     caption = (
-        f"That is a pipeline: each of {counted(stages, 'device')} holds only its own layers, and works "
-        f"{format_share(1 - chart.bubble)} of the time on average."
+        f"That is a pipeline: each of {counted(len(chart.stages), 'device')} holds only its own layers, and "
+        f"works {format_share(1 - chart.bubble)} of the time on average."
     )
-    beats = [Beat(caption, replace(shot, arriving=True), 1.2, False)]
-    if stages > 1:
-        memory = {
-            "gpipe": " GPipe keeps the activations of them all.",
-            "1f1b": f" With 1F1B, no stage ever holds more than {stages} of them.",
-        }
-        beats.append(Beat(f"More micro-batches shrink the bubble.{memory.get(chart.cut.schedule, '')}", shot))
-    return beats
-
-
-def pipelines_storyboard(charts: list[Chart], names: list[str]) -> Storyboard[Shot]:
-    length = max(chart.length for chart in charts)
-    rules = {
-        "gpipe": "runs all micro-batches forward, and then all backward",
-        "1f1b": "runs a micro-batch backward as soon as it can",
-    }
-    opening = [
-        Beat(
-            f"{_model(charts[0])} is split into stages, and run in two ways. Which needs less memory, and why?",
-            Shot("flow"),
-        )
-    ]
-    opening.append(
-        Beat(
-            "Each forward pass leaves activations in its stage, until the backward pass has used them.",
-            Shot("flow", piles=True),
-        )
-    )
-    plays = [
-        _play(
-            [chart],
-            f"“{name}” {rules.get(chart.cut.schedule, 'runs each micro-batch forward only')}. Watch its activations.",
-            0,
-            length,
-            11.0,
-            piles=True,
-            focus=index,
-        )
-        for index, (chart, name) in enumerate(zip(charts, names, strict=True))
-    ]
-    time, *memory = chart_verdict(charts, names)
-    end = Shot("flow", length, length, piles=True)
-    closing = [Beat(time, replace(end, idle=True)), *(Beat(line, end) for line in memory)]
-    chapters = [
-        Chapter("question", "One model, two schedules", opening),
-        Chapter("flow", "One step of each", plays),
-        Chapter("verdict", "The verdict", closing),
-    ]
-    return _storyboard(charts, chapters, [], "flow")
+    return [Beat(caption, _paused("verdict", chart.length, arriving=True), 1.2, False)]

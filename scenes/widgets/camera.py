@@ -1,5 +1,6 @@
 """A camera that repaints only what changed since the last frame. Its pictures equal the stock camera's."""
 
+import math
 from collections.abc import Iterable
 from typing import Any, Self
 
@@ -8,8 +9,10 @@ import numpy as np
 from manim import Camera, Mobject
 
 from scenes.widgets.canvas import Drawn
+from scenes.widgets.typesetting import Points
 
 _Bounds = tuple[int, int, int, int]
+_SAME_POINT = 1e-6
 
 
 class RepaintingCamera(Camera):
@@ -55,7 +58,7 @@ class RepaintingCamera(Camera):
         context.restore()
 
     def _trace(self, mobject: Drawn, context: "cairo.Context[Any]") -> tuple[_Bounds, cairo.Path]:
-        self.set_cairo_context_path(context, mobject)
+        _set_path(context, mobject.points[:, :2])
         # Mitred corners reach further than half the line's width.
         reach = 2 * mobject.stroke_width * self.cairo_line_width_multiple
         low, high = mobject.points.min(axis=0) - reach, mobject.points.max(axis=0) + reach
@@ -63,6 +66,21 @@ class RepaintingCamera(Camera):
         right, bottom = context.user_to_device(high[0], low[1])
         bounds = (max(0, int(left) - 1), max(0, int(top) - 1), max(0, int(right) + 2), max(0, int(bottom) + 2))
         return bounds, context.copy_path()
+
+
+def _set_path(context: "cairo.Context[Any]", points: Points) -> None:
+    """The same path as the stock camera's, without its NumPy calls for each shape."""
+    context.new_path()
+    start = end = (math.inf, math.inf)
+    for x, y, *curve in points.reshape(-1, 8).tolist():
+        if math.dist(end, (x, y)) > _SAME_POINT:
+            if math.dist(start, end) <= _SAME_POINT:
+                context.close_path()
+            context.move_to(*(start := (x, y)))
+        context.curve_to(*curve)
+        end = curve[4], curve[5]
+    if math.dist(start, end) <= _SAME_POINT:
+        context.close_path()
 
 
 def _touching(shown: dict[Drawn, tuple[_Bounds, cairo.Path]], changed: list[_Bounds]) -> list[Drawn]:

@@ -8,13 +8,15 @@ from scenes.widgets.outlines import path_of
 from scenes.widgets.shapes import Box, Hatch, Key, Label, Picture, Shape
 
 _MANIM_STROKES_PER_UNIT = 100
+_BLANK = VMobject()
 
 
 class Drawn(VMobject):
     """One shape on screen. It is never changed: a changed shape gets a new one."""
 
     def __init__(self, shape: Shape, look: str) -> None:
-        super().__init__()
+        # Manim's own set-up would cost several times as much as all the rest, and comes out the same each time.
+        vars(self).update(vars(_BLANK), submobjects=[], updaters=[])
         self.shape = shape
         if isinstance(shape, Box):
             fill, stroke, stroke_width = shape.fill, shape.stroke, shape.stroke_width
@@ -37,10 +39,6 @@ class Drawn(VMobject):
         )
         self.stroke_width = stroke_width * unit * _MANIM_STROKES_PER_UNIT if stroke else 0
         self.background_stroke_width = 0
-
-    def init_colors(self, propagate_colors: bool = True) -> "Drawn":
-        """Skipped: parsing Manim's default colours would cost more than all the rest of `__init__`."""
-        return self
 
 
 class Canvas(VGroup):

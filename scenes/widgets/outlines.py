@@ -1,5 +1,6 @@
 """Each shape's path, as the cubic Bézier curves that Manim draws: four points a curve, in frame pixels."""
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -40,15 +41,23 @@ def _segments(starts: Points, ends: Points) -> Points:
 
 def _rounded_rectangle(box: Box) -> Points:
     radius = max(0.0, min(box.radius, box.width / 2, box.height / 2))
-    corners = np.array([(box.right, box.y), (box.right, box.bottom), (box.x, box.bottom), (box.x, box.y)])
-    arriving = np.array([(1, 0), (0, 1), (-1, 0), (0, -1)]) * radius
+    corners, inwards = _unit_rectangle()
+    return np.asarray(corners * np.array([box.width, box.height]) + inwards * radius + np.array([box.x, box.y]))
+
+
+@functools.cache
+def _unit_rectangle() -> tuple[Points, Points]:
+    """Four sides and four arcs: each point's place on a square of side 1, and how far a radius of 1 moves it."""
+    corners = np.repeat(np.array([(1.0, 0), (1, 1), (0, 1), (0, 0)])[:, None], 4, axis=1)
+    arriving = np.array([(1.0, 0), (0, 1), (-1, 0), (0, -1)])
     leaving = np.roll(arriving, -1, axis=0)
-    arcs = np.stack(
-        [corners - arriving, corners - arriving * _ARC_HANDLE, corners + leaving * _ARC_HANDLE, corners + leaving],
-        axis=1,
-    )
-    sides = _segments(np.roll(arcs[:, 3], 1, axis=0), arcs[:, 0]).reshape(4, 4, 2)
-    return np.concatenate([sides, arcs], axis=1).reshape(-1, 2)
+    inwards = np.stack([-arriving, -arriving * _ARC_HANDLE, leaving * _ARC_HANDLE, leaving], axis=1)
+
+    def with_sides(arcs: Points) -> Points:
+        sides = _segments(np.roll(arcs[:, 3], 1, axis=0), arcs[:, 0]).reshape(4, 4, 2)
+        return np.concatenate([sides, arcs], axis=1).reshape(-1, 2)
+
+    return with_sides(corners), with_sides(inwards)
 
 
 def _dashes(points: Points, offset: float) -> Points:

@@ -1,9 +1,7 @@
 """The few shapes that pictures are made of, as plain values, and what can be done to a whole picture."""
 
-import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
-from itertools import pairwise
 from typing import Any
 
 from scenes.widgets import theme
@@ -90,9 +88,43 @@ def ease(progress: float) -> float:
     return progress * progress * (3 - 2 * progress)
 
 
+def lerp(a: float, b: float, share: float) -> float:
+    return a + (b - a) * share
+
+
+def turn(progress: float, index: int, count: int, each: float = 0.5) -> float:
+    """How far the `index`th of `count` moves has come, when they start one after another. Each takes that share."""
+    if count == 1:
+        return progress
+    return min(1.0, max(0.0, (progress - (1 - each) * index / (count - 1)) / each + 1e-9))
+
+
 def staggered(progress: float, index: int, count: int) -> float:
-    """How far the `index`th of `count` things has come, when they arrive one after another."""
-    return ease((progress - 0.7 * index / max(1, count - 1)) / 0.3 + 1e-9)
+    """For things that appear in quick succession."""
+    return ease(turn(progress, index, max(2, count), 0.3))
+
+
+def in_flight(start: Box, end: Box, share: float) -> Box:
+    """On a curve that leaves vertically, so that a box does not slide along its own row."""
+    across, down = ease(share * 1.2 - 0.2), ease(share * 1.2)
+    return replace(
+        end,
+        x=lerp(start.x, end.x, across),
+        y=lerp(start.y, end.y, down),
+        width=lerp(start.width, end.width, across),
+        height=lerp(start.height, end.height, across),
+    )
+
+
+def hatched(name: Key, box: Box, color: Color) -> Picture:
+    return {
+        name: replace(box, fill=mix(theme.PANEL, color, 0.2)),
+        (*name, "hatch"): Hatch(box.x, box.y + 1, box.width, box.height - 2, color),
+    }
+
+
+def ring(box: Box, color: Color, width: float = 3) -> Box:
+    return Box(box.x, box.y, box.width, box.height, stroke=color, stroke_width=width, z=4)
 
 
 def faded(picture: Picture, opacity: float) -> Picture:
@@ -156,61 +188,15 @@ def _between(a: Shape, b: Shape, share: float) -> Shape:
     changes: dict[str, Any] = {}
     for name in ("x", "y", "width", "height", "size", "radius", "stroke_width", "opacity"):
         if hasattr(b, name):
-            changes[name] = getattr(a, name) + (getattr(b, name) - getattr(a, name)) * share
+            changes[name] = lerp(getattr(a, name), getattr(b, name), share)
     for name in ("fill", "stroke", "color"):
         before, after = getattr(a, name, None), getattr(b, name, None)
         if before or after:
             changes[name] = mix(before or theme.BACKGROUND, after or theme.BACKGROUND, share)
     if isinstance(a, Line) and isinstance(b, Line):
-        changes["points"] = tuple(_towards(p, q, share) for p, q in zip(a.points, b.points, strict=True))
+        changes["points"] = tuple(towards(p, q, share) for p, q in zip(a.points, b.points, strict=True))
     return replace(b, **changes)
 
 
-def _towards(a: Point, b: Point, share: float) -> Point:
-    return a[0] + (b[0] - a[0]) * share, a[1] + (b[1] - a[1]) * share
-
-
-def _bezier(controls: Sequence[Point], samples: int) -> list[Point]:
-    curve = []
-    for sample in range(samples + 1):
-        points = list(controls)
-        while len(points) > 1:
-            points = [_towards(a, b, sample / samples) for a, b in pairwise(points)]
-        curve.append(points[0])
-    return curve
-
-
-def swoop(start: Point, end: Point) -> tuple[Point, ...]:
-    """A curve that leaves and arrives vertically."""
-    middle = (start[1] + end[1]) / 2
-    return tuple(_bezier([start, (start[0], middle), (end[0], middle), end], 32))
-
-
-def bend(start: Point, end: Point) -> tuple[Point, ...]:
-    """A curve that leaves and arrives horizontally."""
-    return tuple((x, y) for y, x in swoop(start[::-1], end[::-1]))
-
-
-def part_of(points: Sequence[Point], share: float) -> tuple[Point, ...]:
-    """The start of a finely sampled curve."""
-    return tuple(points[: max(2, math.ceil(len(points) * share))])
-
-
-def corridor(start: Point, y: float, end: Point) -> tuple[Point, ...]:
-    """From `start` to the height `y`, along it, and on to `end`, with rounded corners."""
-    reach = min(28.0, abs(end[0] - start[0]) / 2)
-    side = math.copysign(reach, end[0] - start[0])
-    before, after = (math.copysign(min(reach, abs(p[1] - y)), p[1] - y) for p in (start, end))
-    first = _bezier([(start[0], y + before), (start[0], y), (start[0] + side, y)], 6)
-    second = _bezier([(end[0] - side, y), (end[0], y), (end[0], y + after)], 6)
-    return (start, *first, *second, end)
-
-
-def along(points: Sequence[Point], share: float) -> Point:
-    lengths = [math.dist(a, b) for a, b in pairwise(points)]
-    remaining = sum(lengths) * share
-    for (a, b), length in zip(pairwise(points), lengths, strict=True):
-        if remaining < length:
-            return _towards(a, b, remaining / length)
-        remaining -= length
-    return points[-1]
+def towards(a: Point, b: Point, share: float) -> Point:
+    return lerp(a[0], b[0], share), lerp(a[1], b[1], share)

@@ -43,7 +43,7 @@ def _named(dark: str, light_fill: str, light_line: str = "", light_text: str = "
 
 BACKGROUND = _named("0E1117", "FCFCFD")
 PANEL = _named("171C24", "F0F2F6")
-DIMMED = _named("2B313B", "DFE3EA")
+DIMMED = _named("2B313B", "E4E6EA")
 OUTLINE = _named("4A5462", "AEB7C3")
 TEXT = _named("F2F4F7", "141A22")
 MUTED = _named("A4AEBB", "454F5C")
@@ -51,12 +51,12 @@ FAINT = _named("7C8794", "616C7A")  # the dimmest text that keeps 4.5:1 on the b
 INK = _named("0B0E13", "0B0E13")  # text on a hue
 
 RESIDENT = _named("56B4E9", "6CBDEC", "1F8FD0", "0067A3")
-STORED = _named("36597A", "BFD0E2", "7F9BB8")
+STORED = _named("36597A", "B0C4DC", "7F9BB8")
 TRANSIT = _named("E69F00", "F2B233", "CF8600", "8F5C00")
 COMPUTING = _named("2BBF93", "45C9A1", "009E73", "007454")
 WAITING = _named("F0743A", "F0743A", "D55E00", "B04400")
 PINK = _named("D58BB4", "E0A1C4", "C2689A", "A03D75")
-YELLOW = _named("F0E442", "F0E442", "9C9100", "6E6600")
+YELLOW = _named("F0E442", "E6D42E", "9C9100", "6E6600")
 RANKS = (RESIDENT, TRANSIT, COMPUTING, PINK, YELLOW, WAITING)
 
 

@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from scenes.widgets import theme
-from scenes.widgets.shapes import Box, Hatch, Label, Line, Picture
+from scenes.widgets.shapes import Box, Key, Label, Line, Picture, hatched
 from scenes.widgets.theme import KEY_Y, LEFT, MARGIN, RIGHT, Color, Type
 from scenes.widgets.typesetting import first_fitting, width_of
+from simulator.trace.quantities import time_unit
 
 _LANE_GAP = 6
-_TIME_UNITS = (("s", 10**9), ("ms", 10**6), ("µs", 10**3), ("ns", 1))
 
 
 @dataclass(frozen=True)
@@ -33,12 +33,13 @@ class Timeline:
     top: float
     bottom: float
     right: float = RIGHT
+    tallest_lane: float = 40
 
     def x(self, t: float) -> float:
         return LEFT + (self.right - LEFT) * (min(max(t, self.start), self.end) - self.start) / (self.end - self.start)
 
     def draw(self, now: int) -> Picture:
-        height = min(40.0, (self.bottom - self.top + _LANE_GAP) / len(self.lanes) - _LANE_GAP)
+        height = min(self.tallest_lane, (self.bottom - self.top + _LANE_GAP) / len(self.lanes) - _LANE_GAP)
         tops = {lane: self.bottom - height - i * (height + _LANE_GAP) for i, lane in enumerate(reversed(self.lanes))}
         picture = self._axis()
         for lane, y in tops.items():
@@ -51,16 +52,11 @@ class Timeline:
             width = self.x(min(bar.end, now)) - x
             name = ("bar", self.end, index)
             if bar.hatched:
-                picture[name] = Box(x, y, width, height, theme.mix(theme.PANEL, bar.color, 0.2), radius=0)
-                picture[*name, "hatch"] = Hatch(x, y + 1, width, height - 2, bar.color)
+                picture |= hatched(name, Box(x, y, width, height, radius=0), bar.color)
                 continue
             edge = theme.PANEL if self.x(bar.end) - x > 8 else None
             picture[name] = Box(x, y, width, height, bar.color, edge, stroke_width=1.5, radius=3 if edge else 0)
-            label = first_fitting([bar.label, bar.short_label], self.x(bar.end) - x - 6, Type.SMALL, bold=True)
-            if label and width_of(label, Type.SMALL, bold=True) + 6 <= width:
-                picture[*name, "label"] = Label(
-                    label, x + width / 2, y + height / 2, color=theme.INK, align=0.5, bold=True
-                )
+            picture |= _bar_label(name, bar, Box(x, y, width, height), self.x(bar.end) - x)
         x = self.x(now)
         picture["playhead",] = Line(((x, min(tops.values()) - 6), (x, self.bottom + 6)), theme.TEXT, z=2)
         return picture
@@ -69,7 +65,7 @@ class Timeline:
         length = self.end - self.start
         magnitude = 10 ** max(0, math.floor(math.log10(length / 8)))
         step = next(step for step in (magnitude, 2 * magnitude, 5 * magnitude, 10 * magnitude) if length / step <= 8)
-        unit, size = next((unit, size) for unit, size in _TIME_UNITS if length >= size)
+        unit, size = time_unit(length)
         picture: Picture = {}
         for t in range(0, length + 1, step):
             x = self.x(self.start + t)
@@ -78,6 +74,18 @@ class Timeline:
                 f"{t / size:g} {unit}", x, self.bottom + 26, color=theme.MUTED, align=0.5
             )
         return picture
+
+
+def _bar_label(name: Key, bar: Bar, drawn: Box, whole_width: float) -> Picture:
+    """In a bar too narrow for its label, the short one. Where the lane is tall, the rest stands above that."""
+    text = first_fitting([bar.label, bar.short_label], whole_width - 6, Type.SMALL, bold=True)
+    if not text or width_of(text, Type.SMALL, bold=True) + 6 > drawn.width:
+        return {}
+    label = Label(text, *drawn.centre, color=theme.INK, align=0.5, bold=True)
+    if text == bar.label or drawn.height < 54:
+        return {(*name, "label"): label}
+    above = replace(label, text=bar.label.removesuffix(text), y=label.y - 12)
+    return {(*name, "label", "above"): above, (*name, "label"): replace(label, y=label.y + 12)}
 
 
 def speed(slowdown: float | None, lapse: bool) -> Picture:

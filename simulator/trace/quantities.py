@@ -26,8 +26,12 @@ def format_at_least(count: int) -> str:
     return f"{math.ceil(count * 10 / size) / 10:g}{name}"
 
 
+def time_unit(nanoseconds: float) -> tuple[str, int]:
+    return _in_units(nanoseconds, _TIME_UNITS, "ns") if nanoseconds else _TIME_UNITS[1]
+
+
 def format_time(nanoseconds: float) -> str:
-    name, size = _in_units(nanoseconds, _TIME_UNITS, "ns")
+    name, size = time_unit(nanoseconds)
     return f"{_digits(nanoseconds / size)} {name}"
 
 

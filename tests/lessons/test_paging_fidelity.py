@@ -7,7 +7,8 @@ import pytest
 import tracereel
 from scenes.paging import Paging
 from scenes.storyboards.paging import Scene
-from simulator.trace.events import Matrix, PageIn, PageOut, Release
+from scenes.widgets import theme
+from simulator.trace.events import Matrix, PageIn, PageOut, Release, Update
 from simulator.trace.quantities import format_bytes
 from simulator.trace.replay import Replay
 from tests.lessons.screen import moments
@@ -28,22 +29,25 @@ def check(scene, run):
         copied, back = ([span for span in run.select(kind) if span.end <= t] for kind in (PageIn, PageOut))
         held = [copy for copy in copied if copy.t > dropped]
         scales += [
-            area(screen.items["matrix", m.name]) / (m.rows * m.row_bytes)
+            sum(map(area, screen.named("matrix", m.name))) / (m.rows * m.row_bytes)
             for m in run.select(Matrix)
-            if ("matrix", m.name) in screen.items
+            if screen.named("matrix", m.name) and now < Scene.HEAT
         ]
         if Scene.GPU <= now <= Scene.DROP:
             assert screen.text("gpu", "held") == f"holds {format_bytes(sum(copy.bytes for copy in held))}"
-            shown = {seen.key[1:] for seen in screen.named("row") if isinstance(seen.key[-1], int)}
-            magnified = {seen.key[1] for seen in screen.named("slot")}
+            shown = {seen.key[1:] for seen in screen.named("held") if isinstance(seen.key[-1], int)}
+            magnified = scene.stage.gpu.magnified
             assert shown == {(copy.matrix, row) for copy in held for row in copy.rows if row in magnified}
             scales += [area(screen.items["true size",]) / sum(copy.bytes for copy in held)] if held else []
+        stale = {seen.key[1:] for seen in screen.named("cell") if seen.is_filled(theme.BACKGROUND)}
+        unwritten = [u for u in run.select(Update) if u.end <= t and not any(copy.t >= u.end for copy in back)]
+        per_cell = scene.stage.grids.rows_per_cell
+        assert stale == {(name, row // per_cell) for u in unwritten for name in u.matrices for row in u.rows}
         if now is Scene.ROWS_IN:
-            per_cell = scene.stage.grids.rows_per_cell
             assert {seen.key[2] for seen in screen.named("cell", "rows")} == {
                 row // per_cell for copy in held for row in copy.rows
             }
-        if now is Scene.HEAT:
+        if now in (Scene.HEAT, Scene.HOTTEST):
             assert screen.text("figure", "in") == format_bytes(sum(copy.bytes for copy in copied))
             assert screen.text("figure", "out") == format_bytes(sum(copy.bytes for copy in back))
             for seen in (seen for seen in screen.named("hot") if seen.key[-1] == "count"):

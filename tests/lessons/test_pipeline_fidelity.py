@@ -33,7 +33,7 @@ def check(scene, run):
     for beat, progress, screen in moments(scene, shares=(0.5,)):
         shot = beat.shot
         assert ("Not wall-clock time" in screen.text("footnote")) == run.settings["contended"]
-        if shot.scene != "flow":
+        if not (shot.scene == "flow" or shot.idle):
             continue
         now = shot.time(1 if progress is None else progress)
         for stage in range(run.rank_count):
@@ -61,7 +61,7 @@ def check(scene, run):
                     "the pile"
                 )
                 per_byte += [blocks[microbatch] / size for microbatch, size in kept.items()]
-            if not shot.lapse and not shot.idle:
+            if shot.end and not shot.lapse and not shot.idle:
                 running = [
                     f"{w.phase[0].upper()}{w.microbatch}" for w in chart.works if w.rank == stage and w.t <= now < w.end
                 ]

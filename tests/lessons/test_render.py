@@ -39,8 +39,8 @@ def test_the_command_renders_1080p_without_torch(python, recording, tmp_path):
     with av.open(str(tmp_path / "offload.mp4")) as container:
         container.seek(int((seconds - 1) * av.time_base))
         *_, last = container.decode(video=0)
-    green = np.abs(last.to_ndarray(format="rgb24") - np.array([0x2B, 0xBF, 0x93])).max(axis=-1) < 8
-    assert green.sum() > 5000, "the verdict's bar of computing time, in its own colour"
+    blue = np.abs(last.to_ndarray(format="rgb24") - np.array([0x56, 0xB4, 0xE9])).max(axis=-1) < 8
+    assert blue.sum() > 5000, "the verdict's first figure, in its own colour"
 
 
 @pytest.mark.slow

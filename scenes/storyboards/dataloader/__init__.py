@@ -1,12 +1,12 @@
 """The dataloader lesson's storyboard. Every number and claim in it is computed from the trace."""
 
-from scenes.storyboards.beats import RECORDINGS, Chapter, Storyboard
+from scenes.storyboards.beats import Chapter, Storyboard
 from scenes.storyboards.dataloader import dealing, outcome
 from scenes.storyboards.dataloader.cast import Cast
 from scenes.storyboards.dataloader.shots import Script, Shot
 from scenes.storyboards.dataloader.window import Window
+from scenes.storyboards.words import VERDICT, conditions_of
 from simulator.trace.quantities import counted
-from simulator.trace.summary import run_conditions
 
 
 def dataloader_storyboard(cast: Cast, window: Window) -> Storyboard[Shot]:
@@ -14,7 +14,7 @@ def dataloader_storyboard(cast: Cast, window: Window) -> Storyboard[Shot]:
     dealt = "The same for all" if cast.pattern == "same" else "Dealing the samples"
     question = "Who gets which samples?"
     if cast.pattern == "same" or cast.dispatch:
-        question = "What if only one rank reads?" if cast.dispatch else "The mistake: no sharding"
+        question = "What if only one rank reads?" if cast.dispatch else "What if nothing is sharded?"
     chapters = []
     for name, title, write in (
         ("question", question, dealing.question),
@@ -28,15 +28,12 @@ def dataloader_storyboard(cast: Cast, window: Window) -> Storyboard[Shot]:
         ("next-epoch", "The next epoch", outcome.next_epoch),
         ("gradients", "Averaging the gradients", outcome.gradients),
         ("ledger", "The ledger", outcome.ledger),
+        ("verdict", VERDICT, outcome.verdict),
     ):
         write(cast, window, script)
-        if beats := script.cut():
-            chapters.append(Chapter(name, title, beats))
-
+        chapters.append(Chapter(name, title, script.cut()))
     facts = [counted(cast.size, "sample")] if cast.size else []
     facts += [f"batch size {size:,}"] if (size := run.setting("batch_size", int)) else []
     facts.append(counted(run.rank_count, "rank"))
-    conditions = [RECORDINGS[run.status]]
-    conditions += run_conditions(run)
     footnote = "Moves show the order of the steps, not how long they took. Ranks, steps and epochs count from 0."
-    return Storyboard(" · ".join(facts), conditions, footnote, chapters, featured="dealing")
+    return Storyboard(" · ".join(facts), conditions_of([run]), footnote, chapters, featured="dealing")

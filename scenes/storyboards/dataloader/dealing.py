@@ -1,10 +1,10 @@
 """The chapters that follow the first epoch's samples to the ranks."""
 
-from scenes.storyboards.beats import sentence
 from scenes.storyboards.dataloader.cast import Cast
 from scenes.storyboards.dataloader.listing import listing
 from scenes.storyboards.dataloader.shots import Action, Part, Script
 from scenes.storyboards.dataloader.window import Window
+from scenes.storyboards.words import sentence
 from simulator.trace.quantities import counted, ranks_named
 
 
@@ -92,9 +92,7 @@ def dealing(cast: Cast, window: Window, script: Script) -> None:
             shown = [step for step in window.steps if step in first.steps[start:until]]
             script.set(step=shown[0] if shown else script.scene.step)
             ending = until == len(first.steps)
-            script.deal(
-                _going_on(cast, until - start, ending), until, min(6.0, 1.8 + 1.1 * len(shown)), code="for batch"
-            )
+            script.deal(_going_on(cast, until - start, ending), until, min(6.0, 1.8 + 1.1 * len(shown)))
 
 
 def _rule(cast: Cast) -> str | None:

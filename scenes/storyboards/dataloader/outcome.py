@@ -1,9 +1,9 @@
-"""The chapters after the first epoch is dealt: the next epoch, the gradients and the ledger."""
+"""The chapters after the first epoch is dealt: the next epoch, the gradients, the ledger and the verdict."""
 
-from scenes.storyboards.beats import ENDINGS, sentence
 from scenes.storyboards.dataloader.cast import Cast, Deal
 from scenes.storyboards.dataloader.shots import Action, Part, Script
 from scenes.storyboards.dataloader.window import Window
+from scenes.storyboards.words import ENDINGS, sentence
 from simulator.trace.quantities import counted, listed, ranks_named
 
 
@@ -100,10 +100,10 @@ def ledger(cast: Cast, window: Window, script: Script) -> None:
         )
     elif counts.reads > counts.delivered and len(readers) > 1:
         script.say(f"That took {counts.reads:,} reads, since every rank read the whole stream.")
-    script.say(_verdict(cast, deal))
+    script.say(_tally(cast, deal))
 
 
-def _verdict(cast: Cast, deal: Deal) -> str:
+def _tally(cast: Cast, deal: Deal) -> str:
     counts = deal.ledger
     lost = f"{counted(counts.dropped or 0, 'sample')} reached no rank"
     if not counts.repeated:
@@ -129,3 +129,23 @@ def _verdict(cast: Cast, deal: Deal) -> str:
     often = "twice" if max(times) == 2 else "more than once"
     seen = f"{which} {'was' if len(again) == 1 else 'were'} seen {often}{cause}"
     return f"{sentence(lost) if counts.dropped else 'No sample was lost'}, and {seen}."
+
+
+def verdict(cast: Cast, window: Window, script: Script) -> None:
+    deal = cast.deals[script.scene.deal]
+    if not deal.whole:
+        return
+    shares = {line.samples for line in deal.ledger.ranks.values()}
+    each = f"{'up to ' * (len(shares) > 1)}{counted(max(shares), 'sample')}"
+    if cast.pattern == "alone":
+        caption = f"With one rank, there is nothing to share out: it trains on {each} in an epoch."
+    elif cast.pattern == "same":
+        caption = f"That is the mistake: without sharding, all {cast.run.rank_count:,} ranks train on the same {each}."
+    else:
+        twice = " done twice" * ((cast.run.setting("shardings", int) or 0) > 1)
+        caption = (
+            f"That is sharding{twice}: each of {cast.run.rank_count:,} ranks trains on a part of the data, {each} "
+            "in an epoch."
+        )
+    script.set(parts=Part.RANKS | Part.FIGURES)
+    script.say(caption, 1.2, action=Action.APPEAR)

@@ -16,6 +16,7 @@ class Part(Flag):
     COUNTERS = auto()
     GRADIENTS = auto()
     LEDGER = auto()
+    FIGURES = auto()
 
 
 class Action(Enum):

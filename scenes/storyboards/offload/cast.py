@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from scenes.storyboards.words import model_name
 from simulator.errors import InputError
 from simulator.trace.events import Compute, File, Module, Step, Transfer
 from simulator.trace.quantities import counted, listed, number_ranges, printable
@@ -15,7 +16,6 @@ _PHRASES = {"gpu": "the GPU", "cpu": "CPU RAM", "disk": "disk"}
 _ROLE_LABELS = {"embedding": "embed", "position": "pos", "norm": "norm", "head": "head"}
 _MOST_NAMED_LAYERS = 8
 _LONGEST_LABEL = 9
-_LONGEST_MODEL_NAME = 28
 # A unit under this share of the average is drawn, but captions pass over it.
 _MINOR = 0.2
 
@@ -49,7 +49,7 @@ class Cast:
                 f"Run {run.id} cannot be drawn: the offload lesson needs layers with weights, "
                 "and at most one GPU, one CPU and one disk tier."
             )
-        self.model = printable(str(run.settings.get("model", "The model")).rpartition("/")[2], _LONGEST_MODEL_NAME)
+        self.model = model_name(run)
         self.computes = run.select(Compute)
         self.steps = run.select(Step)
         self.placements = [transfer for transfer in run.select(Transfer) if transfer.reason == "place"]

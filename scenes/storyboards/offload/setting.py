@@ -2,9 +2,10 @@
 
 from itertools import takewhile
 
-from scenes.storyboards.beats import MOST_FLASHES_PER_SECOND, sentence
+from scenes.storyboards.clock import MOST_FLASHES_PER_SECOND
 from scenes.storyboards.offload.cast import Cast, subject
 from scenes.storyboards.offload.shots import Part, Script
+from scenes.storyboards.words import STAND_IN, sentence
 from simulator.trace.events import Slot, Transfer
 from simulator.trace.quantities import counted, format_bytes
 
@@ -30,7 +31,7 @@ def problem(cast: Cast, script: Script) -> None:
     else:
         script.hold(f"{this} has room for {format_bytes(room)}, so the whole model fits. What happens then?")
     if cast.tiers["gpu"].emulated:
-        script.hold("Plain RAM stands in for the GPU here: real copies, but not a GPU’s speed.")
+        script.hold(STAND_IN)
 
 
 def skeleton(cast: Cast, script: Script) -> None:

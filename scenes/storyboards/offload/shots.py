@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 from enum import Flag, auto
 from typing import Any
 
-from scenes.storyboards.beats import Beat, round_factor
+from scenes.storyboards.beats import Beat
+from scenes.storyboards.clock import Stretch, slowdown_to_fill
 
 
 class Part(Flag):
@@ -25,20 +26,13 @@ class Part(Flag):
 
 
 @dataclass(frozen=True)
-class Shot:
-    start: int  # trace time
-    end: int
+class Shot(Stretch):
     parts: Part
     dimmed: Part = Part.NOTHING
     spotlight: frozenset[str] = frozenset()  # the units that the caption speaks of
     spotlit_slot: str | None = None  # the tier whose slot it speaks of
-    slowdown: float | None = None  # video time over trace time
-    lapse: bool = False  # too fast to show each copy without flashing
     axis: tuple[int, int] = (0, 1)  # the stretch of the trace that the timeline covers
     lingering: float = 0.25  # seconds over which an evicted copy fades
-
-    def time(self, progress: float) -> int:
-        return self.start + round((self.end - self.start) * progress)
 
 
 @dataclass
@@ -52,17 +46,17 @@ class Script:
     _beats: list[Beat[Shot]] = field(default_factory=list)
 
     def hold(self, caption: str, motion: float = 0.0, **shot: Any) -> None:
-        still = Shot(self.now, self.now, self.parts, axis=self.axis, **shot)
+        still = Shot(self.parts, start=self.now, end=self.now, axis=self.axis, **shot)
         self._beats.append(Beat(caption, still, motion, read_first=False))
 
     def play(self, caption: str, until: int, slowdown: float, **shot: Any) -> None:
         until = max(until, self.now)
-        played = Shot(self.now, until, self.parts, slowdown=slowdown, axis=self.axis, **shot)
-        self._beats.append(Beat(caption, played, (until - self.now) * slowdown / 1e9))
+        played = Shot(self.parts, start=self.now, end=until, slowdown=slowdown, axis=self.axis, **shot)
+        self._beats.append(Beat(caption, played, played.seconds))
         self.now = until
 
     def slowdown_for(self, until: int, seconds: float) -> float:
-        return round_factor(self.pace * seconds * 1e9 / max(1, until - self.now))
+        return slowdown_to_fill(self.pace * seconds, until - self.now)
 
     def cut(self) -> list[Beat[Shot]]:
         beats, self._beats = self._beats, []

@@ -4,20 +4,20 @@ import functools
 from dataclasses import replace
 
 from scenes.storyboards.beats import Beat
-from scenes.storyboards.compare import Shot, compare_storyboard
+from scenes.storyboards.compare.offloads import Shot, offloads_storyboard
 from scenes.storyboards.offload.cast import Cast
 from scenes.storyboards.offload.shots import Part
 from scenes.storyboards.offload.shots import Shot as OffloadShot
 from scenes.widgets import theme
 from scenes.widgets.key import Meaning, figure, key, row_title
-from scenes.widgets.offload import traffic
+from scenes.widgets.offload import bookends, traffic
 from scenes.widgets.offload.charts import COMPUTE_LANE, offload_timeline, route_name
 from scenes.widgets.offload.floor import ROW_TOPS, Floor
 from scenes.widgets.offload.tiers import tier_row
-from scenes.widgets.shapes import Box, Hatch, Label, Picture, dimmed, ease, faded, moved, within
+from scenes.widgets.shapes import Box, Label, Picture, dimmed, ease, faded, hatched, moved, within
 from scenes.widgets.theme import LEFT, MARGIN, RIGHT, Type
 from scenes.widgets.timeline import Timeline, speed
-from scenes.widgets.typesetting import shortened, width_of
+from scenes.widgets.typesetting import first_fitting, shortened, width_of
 from simulator.trace.comparison.offloads import Comparison
 from simulator.trace.quantities import format_bytes, format_time
 from simulator.trace.replay import Replay
@@ -26,7 +26,6 @@ from simulator.trace.trace import Run
 
 _TOPS = (150, 528)
 _BAR_ROOM, _FIGURES_LEFT = 800, 1200
-_LOADING = "Loading"
 _SHARES = {"computing": theme.COMPUTING, "waiting": theme.WAITING, "between layers": theme.OUTLINE}
 
 
@@ -34,7 +33,7 @@ class OffloadsStage:
     def __init__(self, first: Run, second: Run) -> None:
         self.comparison = Comparison(first, second)
         self.casts = casts = [Cast(first), Cast(second)]
-        self.storyboard = compare_storyboard(self.comparison, casts)
+        self.storyboard = offloads_storyboard(self.comparison, casts)
         scale = _BAR_ROOM / max(1, *(Floor(cast).drawn_bytes(cast.tiers["gpu"]) for cast in casts))
         self.floors = [Floor(cast, scale) for cast in casts]
         self._replays = [Replay(first), Replay(second)]
@@ -43,8 +42,10 @@ class OffloadsStage:
 
     def draw(self, beat: Beat[Shot], elapsed: float) -> Picture:
         shot, progress = beat.shot, beat.progress(elapsed)
+        if shot.stage == "model":
+            return self._model(progress)
         picture: Picture = {}
-        for side, top in enumerate(_TOPS):
+        for side, top in enumerate(_TOPS[:1] if (shot.stage, shot.focus) == ("tiers", 0) else _TOPS):
             drawn = self._heading(side, top)
             if shot.stage in ("tiers", "charts"):
                 drawn |= self._running(side, top, shot, progress)
@@ -54,15 +55,32 @@ class OffloadsStage:
         if shot.stage == "charts":
             picture |= speed(shot.slowdown, shot.lapse)
         meanings = [Meaning("computing", theme.COMPUTING), Meaning("waiting", theme.WAITING, "hatched")]
-        weights = [Meaning("weights in memory", theme.RESIDENT)]
+        weights = [Meaning("in memory", theme.RESIDENT)]
         return picture | key(
             {
-                "tiers": [*weights, Meaning("weights that must be brought in", theme.STORED)],
-                "charts": [*weights, Meaning("being loaded", theme.TRANSIT), *meanings],
+                "tiers": [*weights, Meaning("brought in when needed", theme.STORED)],
+                "charts": [
+                    *weights,
+                    Meaning(f"being {' or '.join(dict.fromkeys(cast.copied for cast in self.casts))}", theme.TRANSIT),
+                    *meanings,
+                ],
                 "figures": [],
                 "split": [*meanings, Meaning("between layers", theme.OUTLINE)],
             }[shot.stage]
         )
+
+    def _model(self, arrival: float) -> Picture:
+        """As the offload lesson opens, if both runs have the same room."""
+        cast, alike = (
+            self.casts[0],
+            len({(cast.tiers["gpu"].kind, cast.tiers["gpu"].capacity) for cast in self.casts}) == 1,
+        )
+        picture = bookends.model_bar(cast, arrival, beside_gpu=alike) | key([Meaning("weights", theme.RESIDENT)])
+        conditions = " · ".join(dict.fromkeys(each for cast in self.casts for each in run_conditions(cast.run)))
+        picture["conditions", "both"] = Label(
+            shortened(conditions, RIGHT - MARGIN, Type.SMALL + 2), MARGIN, _TOPS[0], Type.SMALL + 2, theme.MUTED
+        )
+        return picture | faded(bookends.gpu_bar(cast), ease(arrival * 2 - 1)) if alike else picture
 
     def _heading(self, side: int, top: float) -> Picture:
         conditions = " · ".join(run_conditions(self.casts[side].run))
@@ -78,7 +96,7 @@ class OffloadsStage:
         now = min(start + shot.time(progress), end)
         state = self._replays[side].at(now)
         racing = shot.lapse and 0 < progress < 1 and now < end
-        row = tier_row(cast, floor, "gpu", state, OffloadShot(now, now, Part.TEXT), racing)
+        row = tier_row(cast, floor, "gpu", state, OffloadShot(Part.TEXT), racing)
         fast = cast.tiers["gpu"]
         if racing and cast.streams:
             row |= traffic.busy_slot(cast, floor, "gpu", list({t.unit: 0 for t in cast.streams if t.dst == fast.name}))
@@ -118,14 +136,15 @@ class OffloadsStage:
     def _timeline_of(self, side: int, start: int, end: int, length: int) -> tuple[Timeline, str | None]:
         cast = self.casts[side]
         timeline, note = offload_timeline(cast, start, end)
+        lane = "Mapping" if cast.maps else "Copying"
         inward = {route_name(cast, (t.src, t.dst)) for t in cast.streams if cast.kind(t.dst) == "gpu"}
         bars = [
-            replace(bar, lane=_LOADING) if bar.lane in inward else bar
+            replace(bar, lane=lane) if bar.lane in inward else bar
             for bar in timeline.bars
             if bar.lane in (*inward, COMPUTE_LANE)
         ]
         top = _TOPS[side] + 176
-        return Timeline([_LOADING, COMPUTE_LANE], bars, start, start + length, top, top + 92), note
+        return Timeline([lane, COMPUTE_LANE], bars, start, start + length, top, top + 92), note
 
     def _result(self, side: int, top: float, shot: Shot, progress: float) -> Picture:
         own, noun, cast = self.comparison.sides[side], self.comparison.noun, self.casts[side]
@@ -150,18 +169,9 @@ class OffloadsStage:
             }
         for name, color in _SHARES.items():
             box = Box(x, top + 176, own.times[name] * scale, 64, color, theme.BACKGROUND, radius=4)
-            if color == theme.WAITING:
-                box = replace(box, fill=theme.mix(theme.PANEL, color, 0.2))
-                picture["share", name, "hatch"] = Hatch(x, box.y + 1, box.width, 62, color)
-            picture["share", name], x = box, box.right
-            text = next(
-                (
-                    t
-                    for t in (f"{name} {format_time(own.times[name])}", format_time(own.times[name]))
-                    if width_of(t, Type.LABEL) + 12 <= box.width
-                ),
-                None,
-            )
+            picture |= hatched(("share", name), box, color) if color == theme.WAITING else {("share", name): box}
+            x, time = box.right, format_time(own.times[name])
+            text = first_fitting([f"{name} {time}", time], box.width - 12, Type.LABEL)
             if text:
                 picture |= faded(
                     {("share", name, "label"): Label(text, box.centre[0], box.bottom + 28, Type.LABEL, align=0.5)},

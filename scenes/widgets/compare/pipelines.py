@@ -3,7 +3,8 @@
 import functools
 
 from scenes.storyboards.beats import Beat
-from scenes.storyboards.pipeline import Shot, pipelines_storyboard, shown_stages
+from scenes.storyboards.compare.pipelines import pipelines_storyboard
+from scenes.storyboards.pipeline import Shot, shown_stages
 from scenes.widgets import theme
 from scenes.widgets.key import key
 from scenes.widgets.pipeline.chart import ACTIVATIONS, chart_meanings, lane_of, stage_timeline
@@ -32,17 +33,20 @@ class PipelinesStage:
 
     def draw(self, beat: Beat[Shot], elapsed: float) -> Picture:
         shot = beat.shot
-        picture = speed(shot.slowdown, shot.lapse) | key(list(chart_meanings(self.charts, shot)))
+        picture = speed(shot.slowdown, shot.lapse) | key(
+            list(chart_meanings(shot, any(work.phase == "backward" for chart in self.charts for work in chart.works)))
+        )
         for side, top in enumerate(_TOPS):
             # The runs play one after the other.
-            now = shot.time(beat.progress(elapsed)) if shot.focus in (None, side) else self._length * (side == 0)
+            now = shot.time(beat.progress(elapsed)) if shot.speaks_of(side) else self._length * (side == 0)
+            now = now if shot.end else -1
             drawn = self._timeline(side, shot.idle).draw(now)
             drawn["name",] = Label(self._names[side], MARGIN, top, Type.CAPTION, bold=True)
             if shot.piles:
                 drawn |= self._piles(
                     side, self._replays[side].at(now).stages, drawn, at_peak=shot.start == self._length
                 )
-            picture |= within(side, drawn if shot.focus in (None, side) else dimmed(drawn))
+            picture |= within(side, drawn if shot.speaks_of(side) else dimmed(drawn))
         return picture
 
     def _timeline_of(self, side: int, idle: bool) -> Timeline:

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Literal
 
 from scenes.widgets import theme
-from scenes.widgets.shapes import Box, Hatch, Key, Label, Picture, ease
+from scenes.widgets.shapes import Box, Hatch, Key, Label, Picture
 from scenes.widgets.theme import Color, Type
 
 Style = Literal["solid", "repeat", "dropped", "hole"]
@@ -28,24 +28,6 @@ def card(name: Key, sample: int, box: Box, color: Color = theme.STORED, style: S
         ("hatch", *name): Hatch(box.x + 3, box.bottom - 14, box.width - 6, 12, color, z=z + 1),
         ("label", *name): replace(label, y=label.y - 5, color=theme.TEXT),
     }
-
-
-def between(start: Box, end: Box, share: float) -> Box:
-    """On a curve that leaves downwards first, so that a card does not slide along its own row."""
-    across, down = ease(share * 1.2 - 0.2), ease(share * 1.2)
-    return replace(
-        end,
-        x=start.x + (end.x - start.x) * across,
-        y=start.y + (end.y - start.y) * down,
-        width=start.width + (end.width - start.width) * across,
-    )
-
-
-def turn(progress: float, index: int, count: int, overlap: float = 0.5) -> float:
-    """How far the `index`th of `count` flights has come. Each takes `overlap` of the whole time."""
-    if count == 1:
-        return progress
-    return min(1.0, max(0.0, (progress - (1 - overlap) * index / (count - 1)) / overlap + 1e-9))
 
 
 def ellipsis(name: Key, x: float, y: float) -> Picture:

@@ -1,10 +1,11 @@
-"""What stands beside the ranks' rows: counters, gradients and the ledger."""
+"""What stands beside the ranks' rows: counters, gradients, the ledger and the verdict."""
 
 from scenes.storyboards.dataloader.shots import Action, Shot
 from scenes.widgets import theme
+from scenes.widgets.curves import bend, part_of
 from scenes.widgets.dataloader.floor import HEADINGS_Y, HEIGHT, PANEL_LEFT, Floor
-from scenes.widgets.key import figure
-from scenes.widgets.shapes import Box, Label, Line, Picture, bend, ease, faded, part_of, staggered
+from scenes.widgets.key import figure, headline
+from scenes.widgets.shapes import Box, Label, Line, Picture, ease, faded, staggered
 from scenes.widgets.theme import LEFT, MARGIN, RIGHT, Type
 from scenes.widgets.typesetting import width_of
 
@@ -90,3 +91,22 @@ def ledger(floor: Floor, arrival: float) -> Picture:
             column["ledger", name, rank] = Label(f"{value:,}", x, top + HEIGHT / 2, Type.HEADING, color, 1, bold=True)
         picture |= faded(column, staggered(arrival, index, len(totals)))
     return picture
+
+
+def verdict(floor: Floor, arrival: float) -> Picture:
+    counts = floor.deal.ledger
+    shares = {line.samples for line in counts.ranks.values()}
+    figures = (
+        (
+            "each",
+            max(shares),
+            f"of {_short(counts.size or 0)} samples on {'each' if len(shares) == 1 else 'the fullest'} rank",
+        ),
+        (
+            "total repeats",
+            counts.repeated,
+            "repeats, as padding" if counts.padding == counts.repeated > 0 else "repeats",
+        ),
+        ("total dropped", counts.dropped or 0, "dropped"),
+    )
+    return headline([(name, _short(value), meaning, theme.TEXT) for name, value, meaning in figures], 210, arrival)

@@ -6,9 +6,9 @@ from itertools import pairwise
 from scenes.storyboards.dataloader.cast import Card
 from scenes.storyboards.dataloader.shots import Action, Part, Shot
 from scenes.widgets import theme
-from scenes.widgets.dataloader.cards import Style, between, card, ellipsis, turn
+from scenes.widgets.dataloader.cards import Style, card, ellipsis
 from scenes.widgets.dataloader.floor import FRAME, HEADINGS_Y, HEIGHT, Floor
-from scenes.widgets.shapes import Box, Label, Line, Picture, dimmed, ease, faded
+from scenes.widgets.shapes import Box, Label, Line, Picture, dimmed, ease, faded, in_flight, turn
 from scenes.widgets.theme import LEFT, MARGIN, Type
 from simulator.trace.quantities import counted
 
@@ -96,7 +96,7 @@ def _hand(floor: Floor, rank: int, step: int, share: float) -> Picture:
     row = floor.hand(rank, step)
     picture: Picture = {}
     for each, box in row.boxes.items():
-        picture |= _own(floor, each, between(floor.in_order(each), box, share), share)
+        picture |= _own(floor, each, in_flight(floor.in_order(each), box, share), share)
     for x in row.ellipses if share >= 1 else ():
         picture |= ellipsis((rank, step), x, floor.tops[rank] + HEIGHT / 2)
     return picture
@@ -146,7 +146,7 @@ def _whole_batch(floor: Floor, action: Action, progress: float) -> Picture:
             drawn = card(
                 name if share >= 1 else ("flying", *name),
                 each.sample,
-                between(source, box, share),
+                in_flight(source, box, share),
                 floor.hue(each.rank),
                 z=z,
             )

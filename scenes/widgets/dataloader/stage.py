@@ -46,17 +46,26 @@ class DataloaderStage:
             case Part.ORDER:
                 return order_row(floor, shot, moment.step, progress)
             case Part.RANKS:
-                return rank_rows(floor, shot, moment, progress)
+                spare = (theme.WIDTH - theme.MARGIN - floor.rows_right) / 2 - theme.MARGIN / 2
+                return moved(rank_rows(floor, shot, moment, progress), spare * (Part.FIGURES in shot.parts), 0)
             case Part.CODE:
+                # Once the dealing has begun, the code would lie in the cards' way, and comes back only when spoken of.
+                if Part.COUNTERS in shot.parts and (
+                    shot.dealing or not any(shot.code in line for line in self.listing if shot.code)
+                ):
+                    return {}
                 return code_panel(self.listing, PANEL_LEFT, RANKS_TOP - FRAME, panels.COUNTERS_Y - 38, shot.code)
             case Part.COUNTERS:
                 return panels.counters(floor, moment.done)
             case Part.GRADIENTS:
                 return panels.gradients(floor, shot, progress)
+            case Part.FIGURES:
+                return panels.verdict(floor, arrival)
         return panels.ledger(floor, arrival)
 
     def _meanings(self, floor: Floor, shot: Shot) -> Iterator[Meaning]:
-        yield Meaning("sample", theme.STORED)
+        if Part.DATASET in shot.parts:
+            yield Meaning("sample", theme.STORED)
         if shot.addressed or shot.dealt:
             yield Meaning("dealt, in its rank’s colour", theme.RANKS[0], also=theme.RANKS[1 : len(floor.tops)])
         if floor.deal.tallies[shot.dealt][1] or (shot.tail == "settled" and floor.deal.ledger.padding):

@@ -6,10 +6,10 @@ from itertools import groupby
 from scenes.storyboards.dataloader.cast import Card
 from scenes.storyboards.dataloader.shots import Action, Part, Shot
 from scenes.widgets import theme
-from scenes.widgets.dataloader.cards import Style, between, card, ellipsis, turn
+from scenes.widgets.dataloader.cards import Style, card, ellipsis
 from scenes.widgets.dataloader.floor import DATASET_TOP, HEIGHT, ORDER_TOP, Floor, Row
 from scenes.widgets.key import row_title
-from scenes.widgets.shapes import Box, Label, Line, Picture, dimmed, faded, staggered
+from scenes.widgets.shapes import Box, Label, Line, Picture, dimmed, faded, in_flight, staggered, turn
 from scenes.widgets.theme import LEFT, RIGHT, Type
 from scenes.widgets.typesetting import first_fitting, width_of
 from simulator.trace.quantities import counted
@@ -58,7 +58,7 @@ def order_row(floor: Floor, shot: Shot, step: int, progress: float) -> Picture:
     for index, each in enumerate(real):
         share = turn(progress, index, len(real)) if shot.action is Action.ORDER else 1
         if share:
-            picture |= _card(floor, shot, each, between(floor.in_dataset(each.sample), row.boxes[each], share), share)
+            picture |= _card(floor, shot, each, in_flight(floor.in_dataset(each.sample), row.boxes[each], share), share)
     for index, each in enumerate(padding if shot.tail != "plain" else ()):
         share = (
             turn(progress, index, len(padding), 0.92) if shot.action is Action.PAD else float(shot.tail == "settled")
@@ -67,7 +67,7 @@ def order_row(floor: Floor, shot: Shot, step: int, progress: float) -> Picture:
             picture |= card(("hole", each.step, each.place), each.sample, row.boxes[each], style="hole")
         if share:
             source = next((row.boxes[c] for c in real if c.sample == each.sample), floor.in_dataset(each.sample))
-            box = between(source, row.boxes[each], share)
+            box = in_flight(source, row.boxes[each], share)
             lift = 62 * min(1.0, 5 * share, 5 - 5 * share) * (source.y == box.y)
             picture |= _card(floor, shot, each, replace(box, y=box.y - lift), share)
     shown = [each for each in row.boxes if not each.padded or shot.tail != "plain"]

@@ -70,7 +70,3 @@ def block(cast: Cast, name: Key, seats: Sequence[Seat], fill: Color, z: int = 1)
         color = theme.TEXT if fill == theme.STORED else theme.INK
         picture["label", *name, units] = Label(text, *box.centre, size, color, 0.5, bold=True, z=z + 2)
     return picture
-
-
-def ring(box: Box, color: Color, width: float = 3) -> Box:
-    return Box(box.x, box.y, box.width, box.height, stroke=color, stroke_width=width, z=4)

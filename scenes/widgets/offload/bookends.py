@@ -7,7 +7,7 @@ from scenes.widgets import theme
 from scenes.widgets.key import headline, row_title
 from scenes.widgets.offload.blocks import block, grouped, seat
 from scenes.widgets.offload.charts import route_name
-from scenes.widgets.shapes import Box, Hatch, Label, Line, Picture, ease, faded, staggered
+from scenes.widgets.shapes import Box, Label, Line, Picture, ease, faded, hatched, staggered
 from scenes.widgets.theme import LEFT, MARGIN, RIGHT, Type
 from scenes.widgets.typesetting import width_of
 from simulator.trace.quantities import format_bytes, format_share, format_time
@@ -64,7 +64,7 @@ def gpu_bar(cast: Cast) -> Picture:
     return picture
 
 
-def figures(cast: Cast, progress: float, alone: bool) -> Picture:
+def figures(cast: Cast, progress: float) -> Picture:
     summary, noun = cast.summary, cast.summary.step_noun
     rows = (
         (
@@ -83,7 +83,7 @@ def figures(cast: Cast, progress: float, alone: bool) -> Picture:
     )
     return headline(
         [(name, format_bytes(size), meaning, color) for name, size, meaning, color in rows],
-        470 if alone else 262,
+        262,
         progress,
     )
 
@@ -110,14 +110,14 @@ def time_split(cast: Cast, progress: float) -> Picture:
         box = Box(
             left + offset * is_route, y, time * scale * ease(progress), _SPLIT_HEIGHT - 14 * is_route, color, radius=4
         )
-        if color == theme.WAITING:
-            box = replace(box, fill=theme.mix(theme.PANEL, color, 0.2), stroke=color if time else None)
-            picture["split", name, "hatch"] = Hatch(box.x, y + 1, box.width, box.height - 2, color)
         value = format_time(summary.per_step(time))
         if not is_route:
             value += f"  ·  {format_share(time / max(1, totals.stepping))}"
         size, tone = (Type.LABEL, theme.MUTED) if is_route else (Type.HEADING, theme.TEXT)
-        picture["split", name] = box
+        if color == theme.WAITING:
+            picture |= hatched(("split", name), replace(box, stroke=color if time else None), color)
+        else:
+            picture["split", name] = box
         picture["split", name, "name"] = Label(name, MARGIN + 24 * is_route, box.centre[1], size, tone)
         picture["split", name, "value"] = Label(value, box.right + 18, box.centre[1], size, tone, bold=not is_route)
         y += _SPLIT_PITCH - 18 * is_route

@@ -3,11 +3,13 @@
 import functools
 from collections.abc import Iterator
 
-from scenes.storyboards.beats import MOST_FLASHES_PER_SECOND, Beat
+from scenes.storyboards.beats import Beat
+from scenes.storyboards.clock import MOST_FLASHES_PER_SECOND
 from scenes.storyboards.offload import offload_storyboard
 from scenes.storyboards.offload.cast import Cast
 from scenes.storyboards.offload.shots import Part, Shot
 from scenes.widgets import theme
+from scenes.widgets.curves import swoop
 from scenes.widgets.key import Meaning, key
 from scenes.widgets.offload import bookends, panels, traffic
 from scenes.widgets.offload.blocks import span
@@ -15,7 +17,7 @@ from scenes.widgets.offload.charts import offload_timeline
 from scenes.widgets.offload.floor import PADDING, Floor
 from scenes.widgets.offload.strip import Strip
 from scenes.widgets.offload.tiers import tier_row
-from scenes.widgets.shapes import Label, Line, Picture, dimmed, faded, staggered, swoop
+from scenes.widgets.shapes import Label, Line, Picture, dimmed, faded, moved, staggered
 from scenes.widgets.timeline import speed
 from simulator.trace.events import Evict, Transfer
 from simulator.trace.replay import Replay, State, Totals
@@ -23,6 +25,7 @@ from simulator.trace.trace import Run
 
 _TIER_PARTS = {"gpu": Part.GPU, "cpu": Part.CPU, "disk": Part.DISK}
 _FLOW_FADE = 0.3
+_TO_CENTRE_STAGE = 150
 
 
 class OffloadStage:
@@ -85,9 +88,11 @@ class OffloadStage:
                     picture["timeline", "note"] = Label(note, theme.MARGIN, timeline.bottom + 26, color=theme.FAINT)
                 return picture
             case Part.FIGURES:
-                return bookends.figures(cast, arrival, alone=Part.TIME_SPLIT not in shot.parts)
+                return bookends.figures(cast, arrival)
             case Part.TIME_SPLIT:
-                return bookends.time_split(cast, arrival)
+                return moved(
+                    bookends.time_split(cast, arrival), 0, 0 if Part.FIGURES in shot.parts else -_TO_CENTRE_STAGE
+                )
         kind = next(kind for kind, tier_part in _TIER_PARTS.items() if tier_part == part)
         return tier_row(cast, self.floor, kind, state, shot, racing)
 

@@ -7,9 +7,9 @@ from scenes.storyboards.offload.cast import Cast
 from scenes.storyboards.offload.shots import Part, Shot
 from scenes.widgets import theme
 from scenes.widgets.key import row_title
-from scenes.widgets.offload.blocks import Seat, block, ring, span
+from scenes.widgets.offload.blocks import Seat, block, span
 from scenes.widgets.offload.floor import BLOCK_HEIGHT, PADDING, ROW_TOPS, Floor, Shelf
-from scenes.widgets.shapes import Box, Label, Line, Picture, dimmed
+from scenes.widgets.shapes import Box, Label, Line, Picture, dimmed, ring
 from scenes.widgets.theme import LEFT, Type
 from scenes.widgets.typesetting import first_fitting, width_of
 from simulator.trace.quantities import format_bytes, printable

@@ -4,9 +4,10 @@ from dataclasses import replace
 
 from scenes.storyboards.offload.cast import Cast
 from scenes.widgets import theme
-from scenes.widgets.offload.blocks import Seat, block, ring
+from scenes.widgets.curves import along, corridor
+from scenes.widgets.offload.blocks import Seat, block
 from scenes.widgets.offload.floor import BLOCK_HEIGHT, PADDING, ROW_TOPS, Floor
-from scenes.widgets.shapes import Box, Label, Line, Picture, Point, along, corridor, ease, faded
+from scenes.widgets.shapes import Box, Label, Line, Picture, Point, ease, faded, ring
 from scenes.widgets.typesetting import first_fitting
 from simulator.trace.events import Evict, Map, Transfer
 from simulator.trace.quantities import number_ranges

@@ -10,6 +10,7 @@ from simulator.trace.schedule import Chart
 
 PHASES = {"forward": theme.COMPUTING, "backward": theme.PINK}
 ACTIVATIONS = theme.YELLOW
+_TALLEST_LANE = 76
 
 
 def lane_of(stage: int) -> str:
@@ -32,13 +33,20 @@ def stage_timeline(
             bars.append(Bar(lane_of(stage), free, chart.length, theme.WAITING, hatched=True))
     # The work keeps its place in the list, and so its key, whether or not the idle time is shown.
     return Timeline(
-        list(map(lane_of, stages)), sorted(bars, key=lambda bar: bar.hatched), 0, length, top, bottom, right
+        list(map(lane_of, stages)),
+        sorted(bars, key=lambda bar: bar.hatched),
+        0,
+        length,
+        top,
+        bottom,
+        right,
+        _TALLEST_LANE,
     )
 
 
-def chart_meanings(charts: list[Chart], shot: Shot) -> Iterator[Meaning]:
+def chart_meanings(shot: Shot, backward: bool) -> Iterator[Meaning]:
     yield Meaning("F: forward", PHASES["forward"])
-    if any(work.phase == "backward" for chart in charts for work in chart.works):
+    if backward:
         yield Meaning("B: backward", PHASES["backward"])
     if shot.idle:
         yield Meaning("idle", theme.WAITING, "hatched")

@@ -11,19 +11,8 @@ from simulator.trace.audit.loaders import LoaderAudit
 from simulator.trace.audit.paging import paging_problems
 from simulator.trace.audit.pipelines import PipelineAudit
 from simulator.trace.audit.weights import Problem, name_problems, physics_problems
-from simulator.trace.events import Compute as Compute
-from simulator.trace.events import Event as Event
-from simulator.trace.events import Evict as Evict
-from simulator.trace.events import File as File
-from simulator.trace.events import Module as Module
-from simulator.trace.events import Slot as Slot
-from simulator.trace.events import Tier as Tier
-from simulator.trace.events import Transfer as Transfer
-from simulator.trace.events import Unit as Unit
-from simulator.trace.events import Wait as Wait
 from simulator.trace.quantities import counted
 from simulator.trace.replay import Replay
-from simulator.trace.replay import State as State
 from simulator.trace.trace import Run
 
 _MOVES: dict[str, Callable[[Any], Any]] = {

@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from scenes.storyboards.beats import MOST_FLASHES_PER_SECOND, RECORDINGS, Beat, Chapter, Storyboard, round_factor
-from scenes.storyboards.offload.cast import Cast
+from scenes.storyboards.beats import Beat, Chapter, Storyboard
+from scenes.storyboards.clock import Stretch, calm_slowdown, slowdown_to_fill
+from scenes.storyboards.offload.cast import Cast, subject
+from scenes.storyboards.words import VERDICT, conditions_of
 from simulator.trace.comparison.offloads import Comparison, Side
 from simulator.trace.events import Step
 from simulator.trace.quantities import counted, format_bytes, format_time
@@ -14,55 +16,56 @@ _LONGEST_PLAY = 11.0
 
 
 @dataclass(frozen=True)
-class Shot:
-    stage: Literal["tiers", "charts", "figures", "split"]
+class Shot(Stretch):
+    """Its times are on the clock that both runs share."""
+
+    stage: Literal["model", "tiers", "charts", "figures", "split"]
     windows: tuple[tuple[int, int], ...]  # the stretch of each trace that the clock covers; both start at its zero
-    start: int = 0  # on that clock
-    end: int = 0
-    slowdown: float | None = None
-    lapse: bool = False
     focus: int | None = None  # the side that the caption speaks of
 
     @property
     def length(self) -> int:
         return max(1, *(end - start for start, end in self.windows))
 
-    def time(self, progress: float) -> int:
-        return self.start + round((self.end - self.start) * progress)
 
-
-def compare_storyboard(comparison: Comparison, casts: list[Cast]) -> Storyboard[Shot]:
+def offloads_storyboard(comparison: Comparison, casts: list[Cast]) -> Storyboard[Shot]:
     sides, noun = comparison.sides, comparison.noun
     steps = [_typical(cast) for cast in casts]
-    one = tuple((step.t, step.end) for step in steps)
+    count = min(len(cast.steps) for cast in casts)
+    whole = tuple((cast.steps[0].t, cast.steps[count - 1].end) for cast in casts)
     size = format_bytes(max(side.summary.model_bytes for side in sides))
     too_many = ", more than fit" * any(cast.streams for cast in casts)
     opening = [
         Beat(
             f"{casts[0].model} has {size} of weights{too_many}. It is run in two ways. Which is faster, and why?",
-            Shot("tiers", one),
-        )
+            Shot("model", whole),
+            1.2,
+            read_first=False,
+        ),
+        *(Beat(_introduction(sides[i], casts[i]), Shot("tiers", whole, focus=i)) for i in (0, 1)),
     ]
-    opening += [Beat(_introduction(sides[i], casts[i]), Shot("tiers", one, focus=i)) for i in (0, 1)]
-
-    count = min(len(cast.steps) for cast in casts)
-    whole = tuple((cast.steps[0].t, cast.steps[count - 1].end) for cast in casts)
+    winner = None if comparison.is_a_tie else int(comparison.faster is sides[1])
+    saved = format_time(comparison.slower.time - comparison.faster.time)
+    answer = (
+        "So neither way is clearly faster here."
+        if winner is None
+        else f"So “{sides[winner].name}” is the faster way here, by {saved} per {noun}."
+    )
     closing = [
         Beat(comparison.result, Shot("figures", whole), 1.0, read_first=False),
         Beat(comparison.cause, Shot("split", whole), 1.2, read_first=False),
         *(Beat(remark, Shot("split", whole)) for remark in (comparison.price, comparison.caveat) if remark),
+        Beat(answer, Shot("split", whole, focus=winner)),
     ]
     chapters = [
-        Chapter("question", "One model, two ways", opening),
+        Chapter("question", "Which way is faster?", opening),
         Chapter("token", f"One {noun}, on one clock", _one_pass(comparison, casts, steps)),
         Chapter("race", "The whole run", _race(comparison, whole, count)),
-        Chapter("verdict", "The verdict", closing),
+        Chapter("verdict", VERDICT, closing),
     ]
-    statuses = dict.fromkeys(RECORDINGS[cast.run.status] for cast in casts)
-    conditions = ["random weights"] * any(cast.run.settings.get("random_weights") for cast in casts)
-    conditions.append("two recorded runs" if list(statuses) == ["recorded run"] else " and ".join(statuses))
+    conditions = conditions_of([cast.run for cast in casts], devices=False)
     footnote = "The runs were recorded apart, and start together here. Sizes count the weights only."
-    return Storyboard(casts[0].model, conditions, footnote, [chapter for chapter in chapters if chapter.beats], "token")
+    return Storyboard(casts[0].model, conditions, footnote, chapters, "token")
 
 
 def _typical(cast: Cast) -> Step:
@@ -82,12 +85,17 @@ def _introduction(side: Side, cast: Cast) -> str:
     elif cast.maps:
         how = "keeps some weights in RAM, and maps the others from disk, module by module"
     else:
-        when = "ahead, while earlier layers run" if cast.prefetches else "only when their turn comes"
-        how = (
-            f"keeps some layers {cast.on_fast}, and copies in the others {when}"
-            if cast.tiers["gpu"].units
-            else f"copies in the layers {when}"
+        when = (
+            "into its slots ahead of time, while earlier layers run"
+            if cast.prefetches
+            else "into its slot only when their turn comes"
         )
+        how = (
+            f"keeps some layers {cast.on_fast}, and copies the others {when}"
+            if cast.tiers["gpu"].units
+            else f"copies the layers {when}"
+        )
+        how = how if cast.tiers["gpu"].slot_bytes else how.replace("into its slot", "in")
     return f"“{side.name}” {how}."
 
 
@@ -99,19 +107,27 @@ def _one_pass(comparison: Comparison, casts: list[Cast], steps: list[Step]) -> l
         [c.t for c in cast.computes if step.t <= c.t < step.end and any(map(cast.is_major, c.units))]
         for cast, step in zip(casts, steps, strict=True)
     ]
-    gaps = [b - a for each in starts for a, b in zip(each, each[MOST_FLASHES_PER_SECOND:], strict=False)]
-    calm = round_factor(1e9 / max(1, min(gaps, default=10**18)), up=True) if gaps else 0
+    calm = calm_slowdown(starts)
     lapse = calm * slow / 1e9 > 2 * _LONGEST_PLAY
-    slowdown = max(0 if lapse else calm, round_factor(_LONGEST_PLAY * 1e9 / max(1, slow)))
+    slowdown = max(0 if lapse else calm, slowdown_to_fill(_LONGEST_PLAY, slow))
 
     def play(caption: str, start: int, end: int) -> Beat[Shot]:
-        return Beat(caption, Shot("charts", windows, start, end, slowdown, lapse), (end - start) * slowdown / 1e9)
+        shot = Shot("charts", windows, start=start, end=end, slowdown=slowdown, lapse=lapse)
+        return Beat(caption, shot, shot.seconds)
 
     names = [side.name for side in comparison.sides]
     beats = [
         Beat(
-            f"Here is a typical {noun} from each. Two charts record the time: loading weights, and computing.",
+            f"Here is a typical {noun} from each. A chart records when weights come in, and when layers compute.",
             Shot("charts", windows),
+        ),
+        *(
+            Beat(
+                f"“{names[side]}” has a head start: it copied {ahead} during the {noun} before.",
+                Shot("charts", windows, focus=side),
+            )
+            for side in (0, 1)
+            if (ahead := _copied_ahead(casts[side], steps[side]))
         ),
         play("Both start together. Where the compute is hatched, it stands still and waits for weights.", 0, quick),
     ]
@@ -125,13 +141,22 @@ def _one_pass(comparison: Comparison, casts: list[Cast], steps: list[Step]) -> l
         )
     waits = [Replay(cast.run).between(step.t, step.end).waiting for cast, step in zip(casts, steps, strict=True)]
     caption = f"In this {noun}, “{names[0]}” waited {format_time(waits[0])}, and “{names[1]}” {format_time(waits[1])}."
-    return [*beats, Beat(caption, Shot("charts", windows, slow, slow))]
+    return [*beats, Beat(caption, Shot("charts", windows, start=slow, end=slow))]
+
+
+def _copied_ahead(cast: Cast, step: Step) -> str | None:
+    held = Replay(cast.run).at(step.t).held[cast.tiers["gpu"].name]
+    units = [
+        unit for unit, copy in held.items() if copy.usable and copy.transfer and copy.transfer.reason == "prefetch"
+    ]
+    return subject(cast.layers_of(units)).text if units and not cast.caches else None
 
 
 def _race(comparison: Comparison, windows: tuple[tuple[int, int], ...], count: int) -> list[Beat[Shot]]:
     if count < 2:
         return []
     length = max(end - start for start, end in windows)
-    slowdown = round_factor(9e9 / max(1, length))
-    caption = f"Now {counted(count, comparison.noun)} of each, from the first, on the same clock."
-    return [Beat(caption, Shot("charts", windows, 0, length, slowdown, lapse=True), length * slowdown / 1e9)]
+    shot = Shot("charts", windows, end=length, slowdown=slowdown_to_fill(9, length), lapse=True)
+    return [
+        Beat(f"Now {counted(count, comparison.noun)} of each, from the first, on the same clock.", shot, shot.seconds)
+    ]

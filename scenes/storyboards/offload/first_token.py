@@ -1,33 +1,18 @@
-"""The chapters in which the model runs: one token slowly, then the rest as a time-lapse."""
+"""The chapter in which one pass runs slowly, layer by layer."""
 
-from bisect import bisect_right
-from dataclasses import dataclass
-
-from scenes.storyboards.beats import MOST_FLASHES_PER_SECOND, round_factor, sentence
-from scenes.storyboards.offload.cast import Cast, Layer, subject
+from scenes.storyboards.clock import MOST_FLASHES_PER_SECOND, round_factor
+from scenes.storyboards.offload.cast import Cast, subject
 from scenes.storyboards.offload.shots import Part, Script
-from simulator.trace.events import Compute, Evict, Map, Step, Transfer, Wait
+from scenes.storyboards.offload.visits import Visit, route_of, visits_in
+from scenes.storyboards.words import sentence
+from simulator.trace.events import Evict, Map, Step, Wait
 from simulator.trace.quantities import format_bytes, format_time, printable
-from simulator.trace.replay import Replay, Totals
+from simulator.trace.replay import Replay
 
 _SHORTEST_COPY = 1.5  # seconds on screen, for a copy that a caption describes
 _LONGEST_SLOW_PART = 4.0
 _LONGEST_STRETCH = 9.0  # a stretch of layers that would take longer becomes a time-lapse
 _LAPSE = 5.0
-
-
-@dataclass(frozen=True)
-class Visit:
-    """One streamed layer's turn: its copies, its compute, and the eviction after it."""
-
-    layer: Layer
-    transfers: list[Transfer]
-    compute: Compute
-    end: int
-
-    @property
-    def start(self) -> int:
-        return self.transfers[0].t
 
 
 def first_token(cast: Cast, script: Script) -> None:
@@ -43,7 +28,7 @@ def first_token(cast: Cast, script: Script) -> None:
         script.hold("In one forward pass, the input goes through the layers in turn.", dimmed=tiers)
     script.parts |= Part.TIMELINE
 
-    visits = _visits(cast, step)
+    visits = visits_in(cast, step)
     major = [visit for visit in visits if any(cast.is_major(t.unit) for t in visit.transfers)] or visits
     if not major:
         caption = f"All their weights are {cast.on_fast} already, so the layers run back to back."
@@ -74,7 +59,7 @@ def _one_by_one(cast: Cast, script: Script, step: Step, visits: list[Visit], maj
     first = major[0]
     _lead_in(cast, script, step, visits, first)
     _narrate(cast, script, first)
-    second = next((visit for visit in major if _route(cast, visit) != _route(cast, first)), None)
+    second = next((visit for visit in major if route_of(cast, visit) != route_of(cast, first)), None)
     if second is not None and second.start > script.now:
         between = [visit for visit in visits if script.now <= visit.start < second.start]
         if between:
@@ -126,90 +111,6 @@ def _overlap(cast: Cast, script: Script, step: Step, visits: list[Visit], major:
         script.play(caption, visit.end, slowdown, lingering=1.8)
 
 
-def _repetition(cast: Cast) -> str:
-    noun, later = cast.summary.step_noun, cast.steps[1:]
-    # Copies made ahead cross the steps' edges, so they are counted by the layer that they are for.
-    needed = _needed(cast, later)
-    each = format_bytes(sum(needed) / len(needed))
-    if not any(needed):
-        return f"No later {noun} needs a copy."
-    if not cast.caches:
-        amount = f"the same {each}" if len(set(needed)) == 1 else f"on average {each}"
-        how = (
-            "are brought in again"
-            if not cast.tiers["gpu"].slot_bytes
-            else f"take turns in the slot{'s' * cast.prefetches} again"
-        )
-        return f"The layers {how}: {amount} for every {noun}."
-    if cast.policy == "lru" and min(needed) >= 0.9 * cast.summary.model_bytes:
-        return f"Each layer is dropped before its next turn, so every later {noun} copies {each}."
-    return f"The cache keeps some layers for their next turn. A {noun} copies {each} on average."
-
-
-def _needed(cast: Cast, steps: list[Step]) -> list[int]:
-    starts, fast = [step.t for step in steps], cast.tiers["gpu"].name
-    needed, waiting = [0] * len(steps), dict[str, int]()
-    for event in cast.run.events:
-        if isinstance(event, Transfer) and event.dst == fast and event.reason != "place":
-            waiting[event.unit] = event.bytes
-        elif isinstance(event, Compute):
-            arrived = sum(waiting.pop(unit, 0) for unit in event.units)
-            if (index := bisect_right(starts, event.t) - 1) >= 0 and event.t < steps[index].end:
-                needed[index] += arrived
-    return needed
-
-
-def remaining_tokens(cast: Cast, script: Script) -> None:
-    first, later = cast.steps[:1], cast.steps[1:]
-    if not later:
-        return
-    noun, end = cast.summary.step_noun, max(step.end for step in later)
-    script.axis = (first[0].t, max(end, first[0].t + 1))
-    replay = Replay(cast.run)
-    caption = _repetition(cast)
-    seconds = min(9.0, 3.0 + len(later))
-    script.play(caption, end, script.slowdown_for(end, seconds), lapse=True)
-    cold, warm = (_disk_time(cast, replay.between(step.t, step.end)) for step in (first[0], later[-1]))
-    same_bytes = len(set(_needed(cast, [first[0], later[-1]]))) == 1
-    if same_bytes and cold > 2 * warm > 0 and first[0].dur > 1.3 * later[-1].dur:
-        script.hold(
-            f"The first {noun} was slow: reading the file took {cold / warm:.0f}× as long as reading it again.",
-            dimmed=Part.GPU | Part.CPU | Part.COUNTERS | Part.TEXT | Part.STRIP,
-        )
-
-
-def _disk_time(cast: Cast, totals: Totals) -> int:
-    return sum(time for (source, _), time in totals.routes.items() if cast.kind(source) == "disk")
-
-
-def _visits(cast: Cast, step: Step) -> list[Visit]:
-    layers = {layer.name: layer for layer in cast.layers}
-    visits: list[Visit] = []
-    arrived: list[Transfer] = []
-    evictions = [event for event in cast.run.select(Evict) if step.t <= event.t <= step.end]
-    for event in cast.run.events:
-        if event.t > step.end:
-            break
-        if event.t >= step.t and isinstance(event, Transfer):
-            arrived.append(event)
-        elif isinstance(event, Compute) and (own := [t for t in arrived if t.unit in event.units]):
-            arrived = [transfer for transfer in arrived if transfer not in own]
-            drops = (
-                next((e.t for e in evictions if (e.unit, e.tier) == (t.unit, event.tier) and e.t >= event.end), 0)
-                for t in own
-            )
-            # In a cache, a copy outstays its turn. So does one that was loaded for a single operation.
-            stays = cast.caches or event.phase == "use"
-            visits.append(Visit(layers[event.module], own, event, event.end + 1 if stays else max(event.end, *drops)))
-    return visits
-
-
-def _route(cast: Cast, visit: Visit) -> list[str]:
-    """The kinds of tier that the visit's largest unit comes from, in order."""
-    unit = max(visit.transfers, key=lambda transfer: transfer.bytes).unit
-    return [cast.kind(transfer.src) for transfer in visit.transfers if transfer.unit == unit]
-
-
 def _lead_in(cast: Cast, script: Script, step: Step, visits: list[Visit], first: Visit) -> None:
     streamed = {visit.layer.name for visit in visits}
     ran = [c for c in cast.computes if step.t <= c.t < first.start and c.module not in streamed]
@@ -236,7 +137,7 @@ def _lead_in(cast: Cast, script: Script, step: Step, visits: list[Visit], first:
 
 
 def _narrate(cast: Cast, script: Script, visit: Visit) -> None:
-    route, compute = _route(cast, visit), visit.compute
+    route, compute = route_of(cast, visit), visit.compute
     slowdown = _slow_enough(script, visit, compute.t - script.now)
     weights = f"The weights of {subject([visit.layer])}" if cast.caches else "They"
     into = "the cache" if cast.caches else "the slot" if cast.tiers["gpu"].slot_bytes else cast.fast
@@ -261,7 +162,7 @@ def _narrate(cast: Cast, script: Script, visit: Visit) -> None:
 
 
 def _other_route(cast: Cast, script: Script, visit: Visit) -> None:
-    route, who = _route(cast, visit), sentence(subject([visit.layer]).text)
+    route, who = route_of(cast, visit), sentence(subject([visit.layer]).text)
     if len(route) > 1:
         caption = f"{who} lives on disk. It is read into the slot in CPU RAM, then copied to the GPU."
     elif route == ["disk"] and not cast.tiers.get("cpu", cast.tiers["gpu"]).slot_bytes:

@@ -1,0 +1,1 @@
+"""The storyboards that set two runs side by side."""

@@ -1,0 +1,65 @@
+"""The chapter in which all passes after the first go by as a time-lapse."""
+
+from bisect import bisect_right
+
+from scenes.storyboards.offload.cast import Cast
+from scenes.storyboards.offload.shots import Part, Script
+from simulator.trace.events import Compute, Step, Transfer
+from simulator.trace.quantities import format_bytes
+from simulator.trace.replay import Replay, Totals
+
+
+def _repetition(cast: Cast) -> str:
+    noun, later = cast.summary.step_noun, cast.steps[1:]
+    # Copies made ahead cross the steps' edges, so they are counted by the layer that they are for.
+    needed = _needed(cast, later)
+    each = format_bytes(sum(needed) / len(needed))
+    if not any(needed):
+        return f"No later {noun} needs a copy."
+    if not cast.caches:
+        amount = f"the same {each}" if len(set(needed)) == 1 else f"on average {each}"
+        how = (
+            "are brought in again"
+            if not cast.tiers["gpu"].slot_bytes
+            else f"take turns in the slot{'s' * cast.prefetches} again"
+        )
+        return f"The layers {how}: {amount} for every {noun}."
+    if cast.policy == "lru" and min(needed) >= 0.9 * cast.summary.model_bytes:
+        return f"Each layer is dropped before its next turn, so every later {noun} copies {each}."
+    return f"The cache keeps some layers for their next turn. A {noun} copies {each} on average."
+
+
+def _needed(cast: Cast, steps: list[Step]) -> list[int]:
+    starts, fast = [step.t for step in steps], cast.tiers["gpu"].name
+    needed, waiting = [0] * len(steps), dict[str, int]()
+    for event in cast.run.events:
+        if isinstance(event, Transfer) and event.dst == fast and event.reason != "place":
+            waiting[event.unit] = event.bytes
+        elif isinstance(event, Compute):
+            arrived = sum(waiting.pop(unit, 0) for unit in event.units)
+            if (index := bisect_right(starts, event.t) - 1) >= 0 and event.t < steps[index].end:
+                needed[index] += arrived
+    return needed
+
+
+def remaining_tokens(cast: Cast, script: Script) -> None:
+    first, later = cast.steps[:1], cast.steps[1:]
+    if not later:
+        return
+    noun, end = cast.summary.step_noun, max(step.end for step in later)
+    script.axis = (first[0].t, max(end, first[0].t + 1))
+    replay = Replay(cast.run)
+    caption = _repetition(cast)
+    seconds = min(9.0, 3.0 + len(later))
+    script.play(caption, end, script.slowdown_for(end, seconds), lapse=True)
+    cold, warm = (_disk_time(cast, replay.between(step.t, step.end)) for step in (first[0], later[-1]))
+    same_bytes = len(set(_needed(cast, [first[0], later[-1]]))) == 1
+    if same_bytes and cold > 2 * warm > 0 and first[0].dur > 1.3 * later[-1].dur:
+        script.hold(
+            f"The first {noun} was slow: reading the file took {cold / warm:.0f}× as long as reading it again.",
+            dimmed=Part.GPU | Part.CPU | Part.COUNTERS | Part.TEXT | Part.STRIP,
+        )
+
+
+def _disk_time(cast: Cast, totals: Totals) -> int:
+    return sum(time for (source, _), time in totals.routes.items() if cast.kind(source) == "disk")
