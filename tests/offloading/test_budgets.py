@@ -9,13 +9,14 @@ from torch.utils._pytree import tree_leaves
 
 import tracereel
 from simulator.devices.emulated import EmulatedGpu
+from simulator.offloading.loading import start
 from simulator.trace.events import Copy, Step
 from simulator.trace.summary import summarise_offload
 from tests.models import GPT2, arranged, generate, hub_folder, ids, llama_config, reference, save_model
 
 
-def lies_in(start, nbytes, allocations):
-    return any(a.data_ptr() <= start and start + nbytes <= a.data_ptr() + a.nbytes for a in allocations)
+def lies_in(address, nbytes, allocations):
+    return any(a.data_ptr() <= address and address + nbytes <= a.data_ptr() + a.nbytes for a in allocations)
 
 
 class Operands(TorchDispatchMode):
@@ -39,12 +40,12 @@ class Operands(TorchDispatchMode):
 @pytest.mark.parametrize("cpu", [0, "128MB"])
 def test_every_weight_that_a_kernel_reads_lies_in_the_gpu_tier(tmp_path, cpu):
     prepared, arrangement = arranged(hub_folder(GPT2), gpu="256MB", cpu=cpu)
-    allocations = prepared.start(arrangement).device.allocations
+    allocations = start(prepared, arrangement).device.allocations
     with tracereel.record(tmp_path / "run.jsonl"), Operands() as seen:
         prepared.model(ids())
     assert sum(allocation.nbytes for allocation in allocations) <= 256_000_000
     assert len({name for name, _, _ in seen.weights}) == len(list(prepared.model.parameters())) == 148
-    assert all(lies_in(start, nbytes, allocations) and start % 64 == 0 for _, start, nbytes in seen.weights)
+    assert all(lies_in(address, nbytes, allocations) and address % 64 == 0 for _, address, nbytes in seen.weights)
     really_copied = sum(
         target.nbytes for target in seen.copies if lies_in(target.data_ptr(), target.nbytes, allocations)
     )
