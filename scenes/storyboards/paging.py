@@ -146,7 +146,7 @@ def _step(cast: Cast) -> list[Beat[Shot]]:
         (
             cast.state,
             Scene.STATE_IN,
-            "The model uses them, and works out their gradients. To update them, their state is copied in too",
+            "The model computes with them. To train them, the optimizer needs their state too",
         ),
     ):
         if copies := [copy for copy in cast.copies if matrix and copy.matrix == matrix.name]:

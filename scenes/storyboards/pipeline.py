@@ -7,8 +7,7 @@ from typing import Any, Literal
 from scenes.storyboards.beats import Beat, Chapter, Storyboard
 from scenes.storyboards.clock import Stretch, calm_slowdown, slowdown_to_fill
 from scenes.storyboards.words import ENDINGS, VERDICT, conditions_of, model_name
-from simulator.trace.events import Tie
-from simulator.trace.quantities import counted, format_bytes, format_share, listed
+from simulator.trace.quantities import counted, format_bytes, format_share, listed, printable
 from simulator.trace.schedule import REBUILT, Chart
 
 MOST_STAGES = 8
@@ -19,7 +18,7 @@ _LONGEST_PLAY = 14.0
 class Shot(Stretch):
     """Its times are on the chart's clock."""
 
-    scene: Literal["model", "dealt", "batch", "cut", "flow", "bubble", "textbook", "verdict"]
+    scene: Literal["model", "dealt", "shared", "batch", "cut", "flow", "bubble", "textbook", "fullest", "verdict"]
     piles: bool = False  # show the activations
     spotlight: tuple[int, ...] = ()  # the stages, or of two runs the run, that the caption speaks of
     arriving: bool = False
@@ -73,11 +72,10 @@ def _paused(scene: Any, t: int, **shot: Any) -> Shot:
 
 def _stages(chart: Chart) -> list[Beat[Shot]]:
     count, stages = len(chart.stages), chart.stages.values()
-    layers = sum(len(stage.layers) for stage in stages)
     beats = [
         Beat(
-            f"{model_name(chart.run)} is a chain of {counted(layers, 'layer')} in all. How can "
-            f"{counted(count, 'device')} share the work of running it?",
+            f"{model_name(chart.run)} is a chain of layers. How can {counted(count, 'device')} share the work "
+            "of running it?",
             Shot("model", arriving=True),
             1.2,
             False,
@@ -89,13 +87,8 @@ def _stages(chart: Chart) -> list[Beat[Shot]]:
             2.4,
         ),
     ]
-    if ties := sorted({tie.rank for tie in chart.run.select(Tie)}):
-        beats.append(
-            Beat(
-                f"Stages {listed(list(map(str, ties)))} share weights, so each holds a copy of those.",
-                Shot("dealt", spotlight=tuple(ties)),
-            )
-        )
+    if shared := [f"“{printable(name, 12)}”" for stage in stages for name in stage.shared]:
+        beats.append(Beat(f"{listed(shared, 4)} share weights, so each of their stages holds a copy.", Shot("shared")))
     if chart.run.settings.get("backend") == "gloo":
         beats.append(
             Beat("Processes on the CPU stand in for the devices here: real work, but not a GPU’s speed.", Shot("dealt"))
@@ -109,10 +102,10 @@ def _stages(chart: Chart) -> list[Beat[Shot]]:
 
 def _cutting(chart: Chart) -> list[Beat[Shot]]:
     sizes = chart.cut.sizes
-    whole = f"A batch of {counted(sum(sizes), 'row')} must pass through the stages in order."
+    whole = f"A batch of {counted(sum(sizes), 'sample')} must pass through the stages in order."
     if len(sizes) == 1:
         return [Beat(f"{whole} Here it goes whole.", Shot("batch"))]
-    each = counted(sizes[0], "row") if len(set(sizes)) == 1 else f"{min(sizes)} or {max(sizes)} rows"
+    each = counted(sizes[0], "sample") if len(set(sizes)) == 1 else f"{min(sizes)} or {max(sizes)} samples"
     return [
         Beat(f"{whole} In one piece, it would keep only one stage busy at a time.", Shot("batch")),
         Beat(f"So it is cut into {len(sizes)} micro-batches, of {each} each.", Shot("cut")),
@@ -148,8 +141,8 @@ def _flow(chart: Chart) -> list[Beat[Shot]]:
         back = next((work.end for work in works if work.phase == "backward" and work.rank == 0), chart.length)
         stretches += [
             (
-                "After the last stage, micro-batch 0 at once runs backward for its gradients: B0. New ones wait "
-                "until it is back.",
+                "After the last stage, micro-batch 0 at once runs backward for its gradients: B0. Meanwhile, "
+                "stage 0 waits for it.",
                 back,
                 6.0,
             ),
@@ -179,7 +172,7 @@ def _flow(chart: Chart) -> list[Beat[Shot]]:
 def _bubble(chart: Chart) -> list[Beat[Shot]]:
     if not chart.whole or len(chart.stages) == 1:
         return []
-    shot = _paused("textbook", chart.length)
+    shot, idle = _paused("textbook", chart.length), len(chart.stages) - 1
     beats = [
         Beat(
             f"Where it is hatched, a stage has nothing to do. That is the bubble: {format_share(chart.bubble)} of all "
@@ -187,8 +180,8 @@ def _bubble(chart: Chart) -> list[Beat[Shot]]:
             replace(shot, scene="bubble"),
         ),
         Beat(
-            f"If the stages were equal, the textbook’s formula would give {format_share(chart.textbook_bubble)}. "
-            "More micro-batches shrink it.",
+            f"Even equal stages idle for {counted(idle, 'turn')} in {idle + len(chart.cut.sizes)}, while the pipeline "
+            "fills and drains. More micro-batches shrink that share.",
             shot,
         ),
     ]

@@ -30,7 +30,9 @@ def sentence(text: str) -> str:
 
 
 def model_name(run: Run) -> str:
-    return printable(str(run.settings.get("model") or "The model").rpartition("/")[2], _LONGEST_MODEL_NAME)
+    name = str(run.settings.get("model") or "").rpartition("/")[2]
+    # The class of any list of layers names nothing.
+    return "The model" if name in ("", "Sequential") else printable(name, _LONGEST_MODEL_NAME)
 
 
 def conditions_of(runs: Sequence[Run], devices: bool = True) -> list[str]:

@@ -8,7 +8,7 @@ from scenes.widgets.shapes import Box, Label, Picture
 from scenes.widgets.theme import MARGIN, RIGHT, WIDTH, Type
 from scenes.widgets.typesetting import shortened, width_of, wrap
 
-_CAPTION_Y, _CAPTION_LEADING, _CAPTION_ROOM = 982, 45, 1680
+_CAPTION_Y, _CAPTION_LEADING, _CAPTION_ROOM = 976, 45, 1680
 _SUBJECT_ROOM = 260
 _MARK, _MARK_GAP = 38, 6
 

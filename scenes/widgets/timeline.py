@@ -95,13 +95,7 @@ def speed(slowdown: float | None, lapse: bool) -> Picture:
         text = "real time"
     else:
         factor = max(slowdown, 1 / slowdown)
-        text = f"{'slowed' if slowdown > 1 else 'sped up'} {f'{factor:,.0f}' if factor >= 10 else f'{factor:.2g}'}×"
-    return {
-        ("speed",): Label(
-            f"time-lapse, {text.replace('slowed', 'still slowed')}" if lapse else text,
-            RIGHT,
-            KEY_Y,
-            Type.SMALL + 2,
-            align=1,
-        )
-    }
+        times = f"{factor:,.0f}×" if factor >= 10 else f"{factor:.2g}×"
+        text = f"sped up {times}" if slowdown < 1 else f"{times} slower than real time" if lapse else f"slowed {times}"
+    text = f"time-lapse, {text}" if lapse else text
+    return {("speed",): Label(text, RIGHT, KEY_Y, Type.SMALL + 2, align=1)}

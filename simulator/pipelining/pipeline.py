@@ -88,7 +88,7 @@ class Pipeline:
             "contended": any(here.from_each(contended)),
         }
         start = events.RunStart(t=0, kind="pipeline", engine="tracereel", settings=settings)
-        declared = [start, describe_stage([named[index] for index in own], self.layers)]
+        declared = [start, describe_stage([named[index] for index in own], self.layers, self._ties.identities)]
         self._journal = Journal(
             self._clock,
             lambda: map(copy.copy, declared),

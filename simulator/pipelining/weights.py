@@ -20,7 +20,7 @@ def sizes_of(layer: nn.Module) -> dict[Hashable, int]:
     return {id(parameter): parameter.nbytes for parameter in layer.parameters()}
 
 
-def describe_stage(names: list[str], layers: nn.Sequential) -> events.Stage:
+def describe_stage(names: list[str], layers: nn.Sequential, shared: set[int]) -> events.Stage:
     parameters = list(layers.parameters())
     return events.Stage(
         t=0,
@@ -29,6 +29,7 @@ def describe_stage(names: list[str], layers: nn.Sequential) -> events.Stage:
         bytes=sum(parameter.nbytes for parameter in parameters),
         parameters=sum(parameter.numel() for parameter in parameters),
         trainable=sum(parameter.numel() for parameter in parameters if parameter.requires_grad),
+        shared=[name for name, layer in zip(names, layers, strict=True) if shared & sizes_of(layer).keys()],
     )
 
 
@@ -86,6 +87,10 @@ class Ties:
             for p, ranks in holders.items()
             if len(ranks) > 1 and rank in ranks
         ]
+
+    @property
+    def identities(self) -> set[int]:
+        return {id(parameter) for parameter, _, _ in self._shared}
 
     def rebind(self, loaded: Mapping[int, Any]) -> None:
         self._shared = [(loaded.get(id(parameter), parameter), *rest) for parameter, *rest in self._shared]  # type: ignore[misc]

@@ -251,6 +251,7 @@ class Stage(Event):
     bytes: int
     parameters: int
     trainable: int
+    shared: list[str] = field(default_factory=list)  # the layers with a weight that another stage holds too
 
 
 @dataclass(slots=True, kw_only=True)

@@ -121,8 +121,9 @@ def check_fidelity(scene, run):
         if Part.TIMELINE in shot.parts:
             check_timeline(run, shot, t, screen)
         if shot.slowdown and shot.end > shot.start:
-            words, factor = re.search(r"(slowed|sped up|real time) ?([\d,.]*)", screen.text("speed")).groups()
-            factor = float(factor.replace(",", "") or 1) ** (-1 if words == "sped up" else 1)
+            label = screen.text("speed")
+            factor = float(times[1].replace(",", "")) if (times := re.search(r"([\d,.]+)×", label)) else 1
+            factor **= -1 if "sped up" in label else 1
             assert factor == pytest.approx(beat.motion * 1e9 / (shot.end - shot.start))
         if room := screen.items.get(("room",)):
             weights = sum(seen.width for seen in screen.named("weights"))

@@ -39,15 +39,18 @@ def check(scene, run):
             magnified = scene.stage.gpu.magnified
             assert shown == {(copy.matrix, row) for copy in held for row in copy.rows if row in magnified}
             scales += [area(screen.items["true size",]) / sum(copy.bytes for copy in held)] if held else []
-        stale = {seen.key[1:] for seen in screen.named("cell") if seen.is_filled(theme.BACKGROUND)}
+        stale = {seen.key[1:] for seen in screen.named("mark") if seen.is_filled(theme.PINK)}
         unwritten = [u for u in run.select(Update) if u.end <= t and not any(copy.t >= u.end for copy in back)]
-        per_cell = scene.stage.grids.rows_per_cell
-        assert stale == {(name, row // per_cell) for u in unwritten for name in u.matrices for row in u.rows}
+        grids = scene.stage.grids
+        assert stale == {(name, grids.first_of_mark(row)) for u in unwritten for name in u.matrices for row in u.rows}
         if now is Scene.ROWS_IN:
-            assert {seen.key[2] for seen in screen.named("cell", "rows")} == {
-                row // per_cell for copy in held for row in copy.rows
-            }
+            rows = {row for copy in held for row in copy.rows}
+            marks = [seen.key[2] for seen in screen.named("mark", "rows")]
+            assert all(any(0 <= row - mark < grids.rows_per_mark for mark in marks) for row in rows)
+            assert all(any(0 <= row - mark < grids.rows_per_mark for row in rows) for mark in marks)
         if now in (Scene.HEAT, Scene.HOTTEST):
+            travelled = {row for copy in copied for row in copy.rows}
+            assert screen.text("reach", "never") == f"{scene.stage.cast.table.rows - len(travelled):,} never did"
             assert screen.text("figure", "in") == format_bytes(sum(copy.bytes for copy in copied))
             assert screen.text("figure", "out") == format_bytes(sum(copy.bytes for copy in back))
             for seen in (seen for seen in screen.named("hot") if seen.key[-1] == "count"):

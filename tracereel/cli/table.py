@@ -54,7 +54,10 @@ def table(
             )
             trainer = PagedOptimizer(vectors, SUPPORTED[name], lr=_RATES.get(name, 0.01))
         say(f"Device: {vectors.pager.device.description} ({reason})")
-        vectors.pager.settings, vectors.pager.labels = {"model": corpus.name, "optimizer": name}, corpus.words
+        vectors.pager.settings, vectors.pager.labels = (
+            {"model": f"words of {corpus.name}", "optimizer": name},
+            corpus.words,
+        )
         losses: list[float] = []
         with progress("Training") as trained:
             for loss in train(vectors, trainer, corpus, steps, batch_size):

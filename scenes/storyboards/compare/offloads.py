@@ -6,9 +6,9 @@ from typing import Literal
 from scenes.storyboards.beats import Beat, Chapter, Storyboard
 from scenes.storyboards.clock import Stretch, calm_slowdown, slowdown_to_fill
 from scenes.storyboards.offload.cast import Cast, subject
-from scenes.storyboards.words import VERDICT, conditions_of
+from scenes.storyboards.words import STAND_IN, VERDICT, conditions_of
 from simulator.trace.comparison.offloads import Comparison, Side
-from simulator.trace.events import Step
+from simulator.trace.events import Compute, Step, Transfer
 from simulator.trace.quantities import counted, format_bytes, format_time
 from simulator.trace.replay import Replay
 
@@ -22,6 +22,7 @@ class Shot(Stretch):
     stage: Literal["model", "tiers", "charts", "figures", "split"]
     windows: tuple[tuple[int, int], ...]  # the stretch of each trace that the clock covers; both start at its zero
     focus: int | None = None  # the side that the caption speaks of
+    ringed: tuple[int, int] | None = None  # the stretch of that side's trace that it speaks of
 
     @property
     def length(self) -> int:
@@ -42,6 +43,7 @@ def offloads_storyboard(comparison: Comparison, casts: list[Cast]) -> Storyboard
             1.2,
             read_first=False,
         ),
+        *(Beat(caption, Shot("model", whole)) for caption in _stand_in(casts)),
         *(Beat(_introduction(sides[i], casts[i]), Shot("tiers", whole, focus=i)) for i in (0, 1)),
     ]
     winner = None if comparison.is_a_tie else int(comparison.faster is sides[1])
@@ -49,7 +51,7 @@ def offloads_storyboard(comparison: Comparison, casts: list[Cast]) -> Storyboard
     answer = (
         "So neither way is clearly faster here."
         if winner is None
-        else f"So “{sides[winner].name}” is the faster way here, by {saved} per {noun}."
+        else f"So “{sides[winner].name}” is faster here, by {saved} per {noun}: {comparison.reason}."
     )
     closing = [
         Beat(comparison.result, Shot("figures", whole), 1.0, read_first=False),
@@ -72,6 +74,15 @@ def _typical(cast: Cast) -> Step:
     """The pass of median length. The first is left out, since it also reads the prompt."""
     candidates = sorted(cast.steps[1:] or cast.steps, key=lambda step: step.dur)
     return candidates[len(candidates) // 2]
+
+
+def _stand_in(casts: list[Cast]) -> list[str]:
+    link, other = (cast.run.setting("link", int) for cast in casts)
+    if not all(cast.tiers["gpu"].emulated for cast in casts):
+        return []
+    if link and link == other:
+        return [f"Plain RAM stands in for the GPU here, and copies into it are held to {format_bytes(link)}/s."]
+    return [STAND_IN]
 
 
 def _introduction(side: Side, cast: Cast) -> str:
@@ -123,7 +134,7 @@ def _one_pass(comparison: Comparison, casts: list[Cast], steps: list[Step]) -> l
         ),
         *(
             Beat(
-                f"“{names[side]}” has a head start: it copied {ahead} during the {noun} before.",
+                f"“{names[side]}” is ahead: it copied {ahead} while the {noun} before was computed.",
                 Shot("charts", windows, focus=side),
             )
             for side in (0, 1)
@@ -139,9 +150,32 @@ def _one_pass(comparison: Comparison, casts: list[Cast], steps: list[Step]) -> l
                 slow,
             )
         )
+    for side, cast in enumerate(casts):
+        if overlap := _overlap(cast, steps[side]):
+            copy, compute = overlap
+            running = subject([layer for layer in cast.layers if layer.name == compute.module])
+            caption = (
+                f"Look here: “{names[side]}” copies {subject(cast.layers_of([copy.unit])).text} while "
+                f"{running} computes."
+            )
+            ringed = min(copy.t, compute.t), max(copy.end, compute.end)
+            beats.append(Beat(caption, Shot("charts", windows, side, ringed, start=slow, end=slow)))
     waits = [Replay(cast.run).between(step.t, step.end).waiting for cast, step in zip(casts, steps, strict=True)]
     caption = f"In this {noun}, “{names[0]}” waited {format_time(waits[0])}, and “{names[1]}” {format_time(waits[1])}."
     return [*beats, Beat(caption, Shot("charts", windows, start=slow, end=slow))]
+
+
+def _overlap(cast: Cast, step: Step) -> tuple[Transfer, Compute] | None:
+    """The first large copy within the step that runs beside most of a large layer."""
+    computes = [c for c in cast.computes if step.t <= c.t < step.end and any(map(cast.is_major, c.units))]
+    pairs = (
+        (copy, compute)
+        for copy in cast.streams
+        if step.t <= copy.t and copy.end <= step.end and copy.reason == "prefetch" and cast.is_major(copy.unit)
+        for compute in computes
+        if cast.kind(copy.dst) == "gpu" and min(copy.end, compute.end) - max(copy.t, compute.t) > compute.dur / 2
+    )
+    return next(pairs, None)
 
 
 def _copied_ahead(cast: Cast, step: Step) -> str | None:

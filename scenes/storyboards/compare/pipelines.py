@@ -17,16 +17,20 @@ def pipelines_storyboard(charts: list[Chart], names: list[str]) -> Storyboard[Sh
     }
     opening = [
         Beat(
-            f"{model_name(charts[0].run)} is split into stages, and run in two ways. Which needs less memory, and why?",
+            f"{model_name(charts[0].run)} is split into stages, one for each device, and run in two ways. Which "
+            "needs less memory, and why?",
+            Shot("dealt", arriving=True),
+            2.4,
+        ),
+        Beat(
+            "Each batch is cut into micro-batches. A chart will show when each runs forward (F) and backward (B).",
             Shot("flow"),
-        )
-    ]
-    opening.append(
+        ),
         Beat(
             "Each forward pass leaves activations in its stage, until the backward pass has used them.",
             Shot("flow", piles=True),
-        )
-    )
+        ),
+    ]
     plays = [
         play(
             chart,
@@ -41,7 +45,10 @@ def pipelines_storyboard(charts: list[Chart], names: list[str]) -> Storyboard[Sh
     ]
     time, *memory = chart_verdict(charts, names)
     end = Shot("flow", start=length, end=length, piles=True)
-    closing = [Beat(time, replace(end, scene="bubble")), *(Beat(line, end) for line in memory)]
+    closing = [
+        Beat(time, replace(end, scene="bubble")),
+        *(Beat(line, replace(end, scene="fullest")) for line in memory),
+    ]
     chapters = [
         Chapter("question", "Which way needs less memory?", opening),
         Chapter("flow", "One step of each", plays),

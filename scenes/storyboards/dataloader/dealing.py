@@ -24,11 +24,10 @@ def question(cast: Cast, window: Window, script: Script) -> None:
         script.say(f"Only {ranks_named(cast.first.ranks)} of them can be seen in this recording.")
     if listing(cast):
         script.bring(Part.CODE)
-        script.say(
-            f"{'It runs these' if ranks == 1 else 'Every rank runs these same'} few lines.",
-            code="",
-            dimmed=Part.DATASET,
-        )
+        caption = "It runs these few lines." if ranks == 1 else "Every rank runs these same few lines."
+        shards = ranks > 1 and cast.pattern != "same"
+        caption += " The marked one gives each its part of the data: its shard." * shards
+        script.say(caption, code="tracereel.shard(" if shards else "", dimmed=Part.DATASET)
 
 
 def batch_sizes(cast: Cast, window: Window, script: Script) -> None:
@@ -197,11 +196,9 @@ def last_batch(cast: Cast, window: Window, script: Script) -> None:
         script.set(tail="settled")
         source = "from the epoch’s start" if padding[0].sample in first.order[: len(cards)] else "used before"
         verb = "is" if len(padding) == 1 else "are"
-        caption = (
-            f"The ranks must keep in step, so {counted(len(padding), 'sample')} {source} {verb} dealt again: padding."
-        )
+        caption = f"To keep all batches equal, {counted(len(padding), 'sample')} {source} {verb} dealt again: padding."
         script.say(caption, 2.4, action=Action.PAD, dimmed=aside)
-        script.deal("Padding is a repeat. In a test score it would count twice, so leave it out there.", until, 3.2)
+        script.deal("Padding is a repeat. When you evaluate, discard it, or it counts twice in the score.", until, 3.2)
         return
     script.set(tail="settled")
     idle = [rank for rank in first.ranks if not first.hand(rank, step)]

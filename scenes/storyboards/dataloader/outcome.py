@@ -144,8 +144,19 @@ def verdict(cast: Cast, window: Window, script: Script) -> None:
     else:
         twice = " done twice" * ((cast.run.setting("shardings", int) or 0) > 1)
         caption = (
-            f"That is sharding{twice}: each of {cast.run.rank_count:,} ranks trains on a part of the data, {each} "
+            f"That is sharding{twice}: each of {cast.run.rank_count:,} ranks trains on {_share(cast)}, {each} "
             "in an epoch."
         )
     script.set(parts=Part.RANKS | Part.FIGURES)
     script.say(caption, 1.2, action=Action.APPEAR)
+
+
+def _share(cast: Cast) -> str:
+    ranks = cast.run.rank_count
+    rules = {
+        "batches": f"one batch in {ranks:,}",
+        "stride": f"one sample in {ranks:,}",
+        "split": "a slice of each batch",
+    }
+    known = cast.all_ranks_recorded and cast.one_order and (cast.run.setting("shardings", int) or 0) <= 1
+    return rules[cast.pattern] if known else "a part of the data"

@@ -18,12 +18,7 @@ def _repetition(cast: Cast) -> str:
         return f"No later {noun} needs a copy."
     if not cast.caches:
         amount = f"the same {each}" if len(set(needed)) == 1 else f"on average {each}"
-        how = (
-            "are brought in again"
-            if not cast.tiers["gpu"].slot_bytes
-            else f"take turns in the slot{'s' * cast.prefetches} again"
-        )
-        return f"The layers {how}: {amount} for every {noun}."
+        return f"Every {noun} brings in {amount} again."
     if cast.policy == "lru" and min(needed) >= 0.9 * cast.summary.model_bytes:
         return f"Each layer is dropped before its next turn, so every later {noun} copies {each}."
     return f"The cache keeps some layers for their next turn. A {noun} copies {each} on average."
@@ -49,14 +44,14 @@ def remaining_tokens(cast: Cast, script: Script) -> None:
     noun, end = cast.summary.step_noun, max(step.end for step in later)
     script.axis = (first[0].t, max(end, first[0].t + 1))
     replay = Replay(cast.run)
-    caption = _repetition(cast)
+    caption = f"{_repetition(cast)} The chart now adds up each {noun}’s times."
     seconds = min(9.0, 3.0 + len(later))
     script.play(caption, end, script.slowdown_for(end, seconds), lapse=True)
     cold, warm = (_disk_time(cast, replay.between(step.t, step.end)) for step in (first[0], later[-1]))
     same_bytes = len(set(_needed(cast, [first[0], later[-1]]))) == 1
     if same_bytes and cold > 2 * warm > 0 and first[0].dur > 1.3 * later[-1].dur:
         script.hold(
-            f"The first {noun} was slow: reading the file took {cold / warm:.0f}× as long as reading it again.",
+            f"The first {noun} was slow: the file’s first reading took {cold / warm:.0f}× as long as a later one.",
             dimmed=Part.GPU | Part.CPU | Part.COUNTERS | Part.TEXT | Part.STRIP,
         )
 

@@ -4,7 +4,6 @@ from scenes.storyboards.offload.cast import Cast
 from scenes.storyboards.offload.shots import Part, Script
 from scenes.storyboards.words import ENDINGS
 from simulator.trace.quantities import counted, format_bytes, format_share
-from simulator.trace.replay import Replay, Totals
 
 
 def verdict(cast: Cast, script: Script) -> None:
@@ -46,11 +45,6 @@ def _price(cast: Cast, script: Script) -> None:
 
 
 def _from_where(cast: Cast) -> str:
-    def slowest(totals: Totals) -> str | None:
-        return next((cast.phrase(cast.kind(source)) for (source, _), _ in totals.routes.most_common(1)), None)
-
-    overall, first = cast.summary.totals, Replay(cast.run).between(cast.steps[0].t, cast.steps[0].end)
-    at_first, later = slowest(first), slowest(overall - first)
-    if at_first and later and at_first != later:
-        return f": from {at_first} at first, later from {later}"
-    return f", {'above all ' * (len(overall.routes) > 1)}from {slowest(overall)}"
+    routes = cast.summary.totals.routes
+    (source, _), _ = routes.most_common(1)[0]
+    return f", {'above all ' * (len(routes) > 1)}from {cast.phrase(cast.kind(source))}"

@@ -14,7 +14,7 @@ from scenes.widgets.offload import bookends, traffic
 from scenes.widgets.offload.charts import COMPUTE_LANE, offload_timeline, route_name
 from scenes.widgets.offload.floor import ROW_TOPS, Floor
 from scenes.widgets.offload.tiers import tier_row
-from scenes.widgets.shapes import Box, Label, Picture, dimmed, ease, faded, hatched, moved, within
+from scenes.widgets.shapes import Box, Label, Picture, dimmed, ease, faded, hatched, moved, ring, within
 from scenes.widgets.theme import LEFT, MARGIN, RIGHT, Type
 from scenes.widgets.timeline import Timeline, speed
 from scenes.widgets.typesetting import first_fitting, shortened, width_of
@@ -116,6 +116,10 @@ class OffloadsStage:
         )
         timeline, note = self._timeline(side, start, end, shot.length)
         picture |= timeline.draw(now)
+        if shot.ringed and shot.focus == side:
+            left, right = map(timeline.x, shot.ringed)
+            around = Box(left - 4, timeline.top, right - left + 8, timeline.bottom - timeline.top + 5)
+            picture["ringed",] = ring(around, theme.TEXT, 4)
         if note:
             picture["note",] = Label(note, MARGIN, timeline.bottom + 26, color=theme.FAINT)
         return picture
@@ -148,7 +152,7 @@ class OffloadsStage:
 
     def _result(self, side: int, top: float, shot: Shot, progress: float) -> Picture:
         own, noun, cast = self.comparison.sides[side], self.comparison.noun, self.casts[side]
-        picture = figure("time", format_time(own.time), f"per {noun}", LEFT, top + 84)
+        picture = figure("time", format_time(own.time), f"per {noun}, on average", LEFT, top + 84)
         picture |= figure(
             "loaded", format_bytes(own.loaded), f"{cast.copied} per {noun}", LEFT + 400, top + 84, theme.TRANSIT
         )

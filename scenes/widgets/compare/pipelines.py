@@ -6,8 +6,9 @@ from scenes.storyboards.beats import Beat
 from scenes.storyboards.compare.pipelines import pipelines_storyboard
 from scenes.storyboards.pipeline import Shot, shown_stages
 from scenes.widgets import theme
-from scenes.widgets.key import key
+from scenes.widgets.key import Meaning, key
 from scenes.widgets.pipeline.chart import ACTIVATIONS, chart_meanings, lane_of, stage_timeline
+from scenes.widgets.pipeline.devices import Devices
 from scenes.widgets.shapes import Box, Label, Picture, dimmed, within
 from scenes.widgets.theme import MARGIN, RIGHT, Type
 from scenes.widgets.timeline import Timeline, speed
@@ -19,6 +20,7 @@ from simulator.trace.stages import Stages
 from simulator.trace.trace import Run
 
 _TOPS = (146, 522)
+_DEVICES_TOP, _DEVICES_HEIGHT = 370, 178
 _CHART_RIGHT, _PILES_LEFT, _PILES_ROOM = 1330, 1400, 330
 
 
@@ -33,6 +35,8 @@ class PipelinesStage:
 
     def draw(self, beat: Beat[Shot], elapsed: float) -> Picture:
         shot = beat.shot
+        if shot.scene == "dealt":
+            return self._stages(beat.progress(elapsed))
         picture = speed(shot.slowdown, shot.lapse) | key(
             list(chart_meanings(shot, any(work.phase == "backward" for chart in self.charts for work in chart.works)))
         )
@@ -43,10 +47,22 @@ class PipelinesStage:
             drawn = self._timeline(side, shot.idle).draw(now)
             drawn["name",] = Label(self._names[side], MARGIN, top, Type.CAPTION, bold=True)
             if shot.piles:
-                drawn |= self._piles(
-                    side, self._replays[side].at(now).stages, drawn, at_peak=shot.start == self._length
-                )
+                drawn |= self._piles(side, self._replays[side].at(now).stages, drawn, shot)
             picture |= within(side, drawn if shot.speaks_of(side) else dimmed(drawn))
+        return picture
+
+    def _stages(self, arrival: float) -> Picture:
+        """One row of devices if both runs place the layers alike, and else a row for each."""
+        alike = len({tuple(len(stage.layers) for stage in chart.stages.values()) for chart in self.charts}) == 1
+        picture = key([Meaning("weights", theme.RESIDENT)])
+        for side, top in enumerate([_DEVICES_TOP] if alike else [top + 60 for top in _TOPS]):
+            devices = Devices(self.charts[side], top, _DEVICES_HEIGHT)
+            drawn = devices.title()
+            for rank in devices.boxes:
+                drawn |= devices.frame(rank, backward=False) | devices.layers(rank, arrival if alike else 1.0)
+            if not alike:
+                drawn["name",] = Label(self._names[side], MARGIN, _TOPS[side], Type.CAPTION, bold=True)
+            picture |= within(side, drawn)
         return picture
 
     def _timeline_of(self, side: int, idle: bool) -> Timeline:
@@ -55,7 +71,8 @@ class PipelinesStage:
             self.charts[side], idle, self._length, top, top + min(264, 46 * len(self.charts[side].stages)), _CHART_RIGHT
         )
 
-    def _piles(self, side: int, state: Stages, chart: Picture, at_peak: bool) -> Picture:
+    def _piles(self, side: int, state: Stages, chart: Picture, shot: Shot) -> Picture:
+        at_peak, only_fullest = shot.start == self._length, shot.scene == "fullest"
         scale = _PILES_ROOM / max(1, *(each.peak for each in self.charts))
         picture: Picture = {
             ("piles",): Label(
@@ -67,18 +84,22 @@ class PipelinesStage:
             )
         }
         picture["piles", "most"] = Label("at most", RIGHT, _TOPS[side] + 12, Type.SMALL + 2, theme.MUTED, align=1)
+        fullest = max(self.charts[side].stages, key=state.peak_bytes.__getitem__)
         for stage in shown_stages(self.charts[side]):
             lane, x = chart["lane", lane_of(stage)], float(_PILES_LEFT)
             assert isinstance(lane, Box)
             peak = state.peak_bytes[stage]
-            picture["peak", stage] = Box(x, lane.y, peak * scale, lane.height, None, ACTIVATIONS, 1.5, radius=3)
-            picture["peak", stage, "label"] = Label(
-                format_bytes(peak), RIGHT, lane.centre[1], color=ACTIVATIONS, align=1, bold=True
-            )
+            pile: Picture = {
+                ("peak", stage): Box(x, lane.y, peak * scale, lane.height, None, ACTIVATIONS, 1.5, radius=3),
+                ("peak", stage, "label"): Label(
+                    format_bytes(peak), RIGHT, lane.centre[1], color=ACTIVATIONS, align=1, bold=True
+                ),
+            }
             for (_, microbatch), size in (state.fullest.get(stage, {}) if at_peak else state.held[stage]).items():
                 edge = theme.PANEL if size * scale > 5 else None
-                picture["pile", stage, microbatch] = Box(
+                pile["pile", stage, microbatch] = Box(
                     x, lane.y, size * scale, lane.height, ACTIVATIONS, edge, radius=3, z=1
                 )
                 x += size * scale
+            picture |= dimmed(pile) if only_fullest and stage != fullest else pile
         return picture

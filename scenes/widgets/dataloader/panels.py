@@ -7,7 +7,6 @@ from scenes.widgets.dataloader.floor import HEADINGS_Y, HEIGHT, PANEL_LEFT, Floo
 from scenes.widgets.key import figure, headline
 from scenes.widgets.shapes import Box, Label, Line, Picture, ease, faded, staggered
 from scenes.widgets.theme import LEFT, MARGIN, RIGHT, Type
-from scenes.widgets.typesetting import width_of
 
 COUNTERS_Y = 796
 
@@ -68,24 +67,20 @@ def ledger(floor: Floor, arrival: float) -> Picture:
     totals = {"delivered": counts.delivered, "repeats": counts.repeated, "reads": counts.reads}
     if counts.reads == 0 or all(line.reads == line.samples for line in counts.ranks.values()):
         del totals["reads"]
-    y = HEADINGS_Y - 52
-    picture: Picture = {("ledger",): Label("All ranks", MARGIN, y, Type.HEADING, bold=True)}
     if counts.dropped is not None:
-        color = theme.TEXT if counts.dropped else theme.MUTED
-        picture["figure", "total dropped"] = number = Label(
-            _short(counts.dropped), LEFT, y, Type.FIGURE, color, bold=True
-        )
-        x = LEFT + width_of(number.text, Type.FIGURE, bold=True) + 14
-        picture["figure", "total dropped", "meaning"] = Label("dropped", x, y + 9, Type.SMALL + 2, theme.MUTED)
+        totals["dropped"] = counts.dropped
+    y = HEADINGS_Y - 52
+    first = max(floor.rows_right, LEFT + 300) + 200
+    picture: Picture = {("ledger",): Label("All ranks", MARGIN, y, Type.HEADING, bold=True)}
     for index, (name, total) in enumerate(totals.items()):
-        x = max(floor.rows_right, LEFT + 300) + 250 + index * 226
+        x = first + index * min(226, (RIGHT - first) / (len(totals) - 1))
         column: Picture = {
             ("figure", f"total {name}"): Label(
                 _short(total), x, y, Type.FIGURE, theme.TEXT if total else theme.MUTED, 1, bold=True
             ),
             ("ledger", name): Label(name, x, HEADINGS_Y, Type.SMALL + 2, theme.MUTED, align=1),
         }
-        for rank, top in floor.tops.items():
+        for rank, top in floor.tops.items() if name != "dropped" else ():  # A dropped sample has no rank.
             value = (counts.ranks[rank].samples, deal.repeats_on(rank), counts.ranks[rank].reads)[index]
             color = floor.hue(rank) if value else theme.FAINT
             column["ledger", name, rank] = Label(f"{value:,}", x, top + HEIGHT / 2, Type.HEADING, color, 1, bold=True)

@@ -74,6 +74,8 @@ class OffloadStage:
                 return self.strip.draw_alone(state, arrival)
             case Part.STRIP:
                 strip = self.strip.draw(state, shot.spotlight, racing)
+                if shot.spotlit_slot:
+                    return dimmed(strip)
                 return strip | self.strip.input_marker(state) if self._shows_input(beat) else strip
             case Part.LINKS:
                 return self._links(shot, arrival)

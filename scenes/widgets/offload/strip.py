@@ -7,7 +7,7 @@ from itertools import groupby
 from scenes.storyboards.offload.cast import Cast, Layer
 from scenes.widgets import theme
 from scenes.widgets.key import row_title
-from scenes.widgets.shapes import Box, Label, Line, Picture, dimmed, faded, staggered
+from scenes.widgets.shapes import Box, Hatch, Label, Line, Picture, dimmed, faded, staggered
 from scenes.widgets.theme import LEFT, RIGHT, Type
 from scenes.widgets.typesetting import first_fitting, width_of
 from simulator.trace.quantities import counted
@@ -133,6 +133,8 @@ class Strip:
             )
         text = cell.label if shown is cell.layers else shown[0].label
         picture: Picture = {("cell", tuple(layer.name for layer in cell.layers)): box}
+        if stalled and not running:  # Only along the foot, since lines would cross the label.
+            picture["cell", index, "hatch"] = Hatch(box.x + 2, box.bottom - 14, box.width - 4, 12, theme.WAITING)
         size = Type.SMALL if cell.layers[0].number is None else self._number_size
         if first_fitting([cell.label], box.width - 4, size):
             picture["cell", index, "label"] = Label(text, *box.centre, size, color, 0.5, bold=color == theme.INK)

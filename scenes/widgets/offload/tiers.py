@@ -104,6 +104,9 @@ def _slot(cast: Cast, floor: Floor, kind: str, state: State, shot: Shot, passing
     inset = min(2.0, box.width / 4)
     outline = Box(box.x + inset, box.y + 2, box.width - 2 * inset, box.height - 4, stroke=color, dashed=box.width > 24)
     picture: Picture = {("slot", kind): replace(outline, stroke_width=3 if spotlit else 2)}
+    if passing:  # Its own outline is hidden, and a visitor would look like a resident.
+        y = box.bottom + 6
+        picture["slot", kind, "under"] = Line(((box.x + inset, y), (box.right - inset, y)), color, dash_offset=0, z=2)
     word = "slot" if kind != "gpu" else "cache" if cast.caches else "slots" if cast.prefetches else "slot"
     roomy = width_of(word, Type.SMALL) + 16 <= box.width
     if roomy and not passing and not racing:

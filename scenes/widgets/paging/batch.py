@@ -38,7 +38,7 @@ def words(cast: Cast, grids: Grids, scene: Scene, progress: float) -> Picture:
         }
         reach = ease(turn(progress, index, len(cast.words))) if scene is Scene.LIT else float(scene is Scene.MERGED)
         if reach:
-            way = swoop((box.centre[0], box.bottom + 2), grids.cell(cast.table, row).centre)
+            way = swoop((box.centre[0], box.bottom + 2), grids.mark(cast.table, row).centre)
             chip["link", index] = Line(part_of(way, reach), theme.TEXT, 2, z=2)
         picture |= faded(chip, 1 - ease(merged * 5 - 4) if repeat else 1)
     if len(cast.counts) > len(cast.rows) or (cast.counts.total() > len(cast.words) and not merged):

@@ -61,9 +61,7 @@ class Gpu:
         picture: Picture = {("true size",): box}
         if box.right < INSIDE.right - 400:
             y = box.y + max(12, min(box.height, _TRUE_SIZE_ROOM) / 2)
-            picture["true size", "label"] = Label(
-                "← all it holds, on the table’s scale", box.right + 14, y, color=theme.MUTED
-            )
+            picture["true size", "label"] = Label("← all it holds, at true size", box.right + 14, y, color=theme.MUTED)
         return picture
 
     def _shelf(self, index: int, matrix: Matrix, pages: Pages, changed: float) -> Picture:
@@ -92,7 +90,7 @@ class Gpu:
         for number, (index, matrix, row) in enumerate(moves):
             if share := turn(progress, number, len(moves), 0.4 if back else 0.55):
                 seat = replace(self._seat(index, row), fill=theme.TRANSIT, z=10 + 2 * number)
-                box = in_flight(self._grids.cell(matrix, row), seat, 1 - share if back else share)
+                box = in_flight(self._grids.mark(matrix, row), seat, 1 - share if back else share)
                 name = ("flying", matrix.name, row)
                 picture |= self._chip(name, row, box) if box.width > 0.9 * seat.width else {name: box}
         return picture

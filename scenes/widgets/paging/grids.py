@@ -13,8 +13,7 @@ from simulator.trace.quantities import format_bytes
 
 WIDTH, TOP, HEIGHT, GAP = 740, 262, 540, 26
 _MOST_COLUMNS, _MOST_LINES = 26, 12
-
-Paint = tuple[Color, Color | None]  # fill and outline
+_NARROWEST_MARK = 2.5
 
 
 class Grids:
@@ -26,6 +25,8 @@ class Grids:
         cells = -(-self._rows // self.rows_per_cell)
         self._columns = min(_MOST_COLUMNS, cells, math.ceil(math.sqrt(4 * cells)))
         self._lines = -(-cells // self._columns)
+        marks_per_cell = int(WIDTH / self._columns / _NARROWEST_MARK)
+        self.rows_per_mark = -(-self.rows_per_cell // marks_per_cell)
         self._rows_per_line = self._columns * self.rows_per_cell
         room, row_bytes = HEIGHT - GAP * (len(matrices) - 1), sum(matrix.row_bytes for matrix in matrices)
         self.area_per_byte = WIDTH * room / (self._lines * self._rows_per_line * row_bytes)
@@ -38,6 +39,15 @@ class Grids:
 
     def cell(self, matrix: Matrix, row: int) -> Box:
         return self._cells[matrix.name][row // self.rows_per_cell]
+
+    def mark(self, matrix: Matrix, row: int) -> Box:
+        """The row's own strip of its cell. Where that would be too thin to see, neighbours share one."""
+        cell, start = self.cell(matrix, row), self.first_of_mark(row) % self.rows_per_cell
+        each = WIDTH / self._columns / self.rows_per_cell
+        return replace(cell, x=cell.x + start * each, width=min(self.rows_per_mark * each, cell.width - start * each))
+
+    def first_of_mark(self, row: int) -> int:
+        return row - row % self.rows_per_cell % self.rows_per_mark
 
     def ground(self, matrix: Matrix, color: Color) -> Picture:
         """The matrix with no cell picked out. Its last line may be short."""
@@ -59,15 +69,18 @@ class Grids:
             )
         return picture
 
-    def painted(self, matrix: Matrix, cells: Mapping[int, Paint]) -> Picture:
-        picture: Picture = {}
-        for index, (fill, stroke) in cells.items():
-            box = self._cells[matrix.name][index]
-            inset = min(1.5 if stroke else 0.75, box.width / 4, box.height / 4)
-            picture["cell", matrix.name, index] = Box(
-                box.x + inset, box.y + inset, box.width - 2 * inset, box.height - 2 * inset, fill, stroke, 1.5, 0, z=1
-            )
-        return picture
+    def painted(self, matrix: Matrix, cells: Mapping[int, Color]) -> Picture:
+        return {
+            ("cell", matrix.name, index): _inset(self._cells[matrix.name][index], color, None)
+            for index, color in cells.items()
+        }
+
+    def marked(self, matrix: Matrix, rows: Mapping[int, Color]) -> Picture:
+        marks = {self.first_of_mark(row): color for row, color in rows.items()}
+        # The outline has the hue's stronger shade, which a thin mark needs on a light ground.
+        return {
+            ("mark", matrix.name, row): _inset(self.mark(matrix, row), color, color) for row, color in marks.items()
+        }
 
     def note(self, text: str, under: Matrix) -> Picture:
         return {("grid", "note"): Label(text, LEFT, self.frames[under.name].bottom + 26, color=theme.MUTED)}
@@ -77,3 +90,8 @@ class Grids:
         width, height = WIDTH / self._columns, frame.height / self._lines
         whole = Box(LEFT + column * width, frame.y + line * height, width, height, radius=0)
         return replace(whole, width=width * min(1, self._rows / self.rows_per_cell - index))
+
+
+def _inset(box: Box, fill: Color, stroke: Color | None) -> Box:
+    inset = min(0.75, box.width / 4, box.height / 4)
+    return Box(box.x + inset, box.y + inset, box.width - 2 * inset, box.height - 2 * inset, fill, stroke, 1.5, 0, z=1)

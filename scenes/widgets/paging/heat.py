@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from dataclasses import replace
 
 from scenes.storyboards.paging import Cast
 from scenes.widgets import theme
@@ -34,16 +35,31 @@ class Heat:
 
     def draw(self, pages: Pages, pointing: bool) -> Picture:
         cells = {
-            cell: (self._colors[math.ceil(_LEVELS * (count / self._hottest_cell) ** 0.8)], None)
+            cell: self._colors[math.ceil(_LEVELS * (count / self._hottest_cell) ** 0.8)]
             for cell, count in self._by_cell(pages.touches).items()
         }
         return {
             **self._still,
             **self._grids.painted(self._cast.table, cells),
             **self._ranking(pages, pointing),
+            **self._reach(pages),
             **figure("steps", f"{pages.steps:,}", "steps", LEFT, 156),
             **figure("in", format_bytes(pages.bytes_in), "copied to the GPU", LEFT + 260, 156),
             **figure("out", format_bytes(pages.bytes_out), "written back", LEFT + 560, 156),
+        }
+
+    def _reach(self, pages: Pages) -> Picture:
+        """A cell lights for any of its rows, so the rows themselves are counted here."""
+        rows, touched = self._cast.table.rows, len(pages.touches)
+        whole = Box(PANEL.x, 136, PANEL.width, 40, theme.PANEL, theme.OUTLINE, radius=4)
+        y = whole.bottom + 29
+        return {
+            ("reach",): whole,
+            ("reach", "touched"): replace(whole, width=whole.width * touched / rows, fill=theme.TRANSIT, stroke=None),
+            ("reach", "touched", "label"): Label(
+                f"{counted(touched, 'row')} travelled", whole.x, y, Type.SMALL + 2, theme.MUTED
+            ),
+            ("reach", "never"): Label(f"{rows - touched:,} never did", whole.right, y, Type.SMALL + 2, theme.MUTED, 1),
         }
 
     def _by_cell(self, counts: Counter[int]) -> dict[int, int]:

@@ -9,10 +9,10 @@ from scenes.widgets.curves import bend, part_of
 from scenes.widgets.key import Meaning, headline, key, row_title
 from scenes.widgets.paging.batch import rows_reached, words
 from scenes.widgets.paging.gpu import PANEL, Gpu
-from scenes.widgets.paging.grids import Grids, Paint
+from scenes.widgets.paging.grids import Grids
 from scenes.widgets.paging.heat import Heat
 from scenes.widgets.shapes import Box, Label, Line, Picture, dimmed, ease, faded, ring
-from scenes.widgets.theme import LEFT, RIGHT, Type
+from scenes.widgets.theme import LEFT, RIGHT, Color, Type
 from scenes.widgets.timeline import speed
 from simulator.trace.events import Matrix
 from simulator.trace.pages import Pages
@@ -20,9 +20,7 @@ from simulator.trace.quantities import counted, format_bytes, format_fine_share
 from simulator.trace.replay import Replay
 from simulator.trace.trace import Run
 
-NEEDED: Paint = (theme.RESIDENT, theme.RESIDENT)
-OUT_OF_DATE: Paint = (theme.BACKGROUND, theme.MUTED)
-WRITTEN: Paint = (theme.COMPUTING, theme.COMPUTING)
+NEEDED, OUT_OF_DATE, WRITTEN = theme.RESIDENT, theme.PINK, theme.COMPUTING
 
 
 class PagingStage:
@@ -44,12 +42,17 @@ class PagingStage:
             return self._heat.draw(pages, pointing=scene is Scene.HOTTEST) | speed(shot.slowdown, shot.lapse)
         matrices = self.grids.matrices[: 1 if scene is Scene.TABLE else 2]
         note = f"{cast.home} · each cell is {counted(self.grids.rows_per_cell, 'row')}"
-        note += ", and lights for any of them" * (self.grids.rows_per_cell > 1 and scene >= Scene.LIT)
+        if scene >= Scene.LIT and self.grids.rows_per_cell > 1:
+            shared = self.grids.rows_per_mark
+            note += f" · a stripe is {'one row' if shared == 1 else f'any of {shared:,}'}"
         picture = self.grids.note(note, matrices[-1]) | key(list(self._meanings(scene)))
         for matrix in matrices:
             aside = matrix is cast.state and Scene.WORDS <= scene < Scene.STATE_IN
             picture |= self.grids.ground(matrix, theme.DIMMED if aside else theme.STORED)
-            picture |= self.grids.painted(matrix, self._paints(matrix, scene, pages, progress))
+            picture |= self.grids.marked(matrix, self._colors(matrix, scene, pages, progress))
+            if stale := len(pages.changed[matrix.name]):
+                y = self.grids.frames[matrix.name].y + 90
+                picture["stale", matrix.name] = Label(f"{stale:,} out of date", theme.MARGIN, y, color=OUT_OF_DATE)
             if scene < Scene.GPU:
                 picture |= self._one_row(matrix, progress if matrix is matrices[-1] else 1.0)
         if scene >= Scene.GPU:
@@ -66,23 +69,23 @@ class PagingStage:
             yield Meaning("being copied", theme.TRANSIT)
         if scene >= Scene.UPDATE and self.cast.update:
             yield Meaning("changed", theme.COMPUTING)
-            yield Meaning("out of date", theme.MUTED, "empty")
+            yield Meaning("out of date", OUT_OF_DATE)
 
-    def _paints(self, matrix: Matrix, scene: Scene, pages: Pages, progress: float) -> dict[int, Paint]:
-        cast, per_cell = self.cast, self.grids.rows_per_cell
+    def _colors(self, matrix: Matrix, scene: Scene, pages: Pages, progress: float) -> dict[int, Color]:
+        cast = self.cast
         if scene < Scene.LIT or (matrix is cast.state and scene < Scene.STATE_IN):
             return {}
         rows = rows_reached(cast, progress) if scene is Scene.LIT else cast.counts
-        paints = {row // per_cell: NEEDED for row in rows if matrix is cast.table}
+        colors = {row: NEEDED for row in rows if matrix is cast.table}
         if cast.update and matrix.name in cast.update.matrices and scene >= Scene.STATE_IN:
-            paint = OUT_OF_DATE if pages.changed[matrix.name] else WRITTEN if scene > Scene.UPDATE else NEEDED
-            paints |= {row // per_cell: paint for row in cast.update.rows}
-        return paints
+            color = OUT_OF_DATE if pages.changed[matrix.name] else WRITTEN if scene > Scene.UPDATE else NEEDED
+            colors |= dict.fromkeys(cast.update.rows, color)
+        return colors
 
     def _one_row(self, matrix: Matrix, arrival: float) -> Picture:
-        """What a cell is made of: one row, magnified, as long as its bytes."""
+        """One row, magnified, as long as its bytes."""
         cast, row = self.cast, self.cast.rows[0]
-        cell, widest = self.grids.cell(matrix, row), max(each.row_bytes for each in self.grids.matrices)
+        cell, widest = self.grids.mark(matrix, row), max(each.row_bytes for each in self.grids.matrices)
         bar = Box(
             PANEL.x,
             self.grids.frames[matrix.name].centre[1] - 12,

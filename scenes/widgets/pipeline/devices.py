@@ -7,7 +7,7 @@ from scenes.storyboards.pipeline import shown_stages
 from scenes.widgets import theme
 from scenes.widgets.key import row_title
 from scenes.widgets.pipeline.chart import ACTIVATIONS, PHASES, lane_of
-from scenes.widgets.shapes import Box, Label, Line, Picture, ease, lerp, staggered
+from scenes.widgets.shapes import Box, Label, Line, Picture, dimmed, ease, lerp, staggered
 from scenes.widgets.theme import LEFT, RIGHT, Type
 from scenes.widgets.typesetting import first_fitting, shortened, width_of
 from simulator.trace.quantities import counted, format_bytes, printable
@@ -30,7 +30,7 @@ class Devices:
         self._weight_scale = (width - 20) / max(1, *(sum(stage.sizes) for stage in chart.stages.values()))
         self._model_scale = (RIGHT - LEFT) / max(1, sum(sum(stage.sizes) for stage in chart.stages.values()))
 
-    def layers(self, rank: int, dealt: float) -> Picture:
+    def layers(self, rank: int, dealt: float, only_shared: bool = False) -> Picture:
         """Each as wide as its bytes, on its way from the whole model to its stage."""
         stages, scale = self._chart.stages, self._model_scale
         stage, share = stages[rank], staggered(dealt, rank, len(stages))
@@ -44,15 +44,16 @@ class Devices:
             x = lerp(start + before * scale, home + before * self._weight_scale, share)
             width = size * lerp(scale, self._weight_scale * (rank in self.boxes), share)
             if width > 0:
-                box = picture["layer", rank, at] = Box(
-                    min(x, RIGHT), y, width, height, theme.RESIDENT, theme.PANEL if width > 7 else None, 3, z=2
-                )
+                edge = theme.PANEL if width > 7 else None
+                box = Box(min(x, RIGHT), y, width, height, theme.RESIDENT, edge, 3, z=2)
+                layer: Picture = {("layer", rank, at): box}
                 if text := first_fitting([printable(name, 20)], width - 8, Type.SMALL, bold=True):
                     label = Label(text, *box.centre, color=theme.INK, align=0.5, bold=True)
-                    picture["flying" if 0 < share < 1 else "layer", rank, at, "label"] = label
+                    layer["flying" if 0 < share < 1 else "layer", rank, at, "label"] = label
+                picture |= dimmed(layer) if only_shared and name not in stage.shared else layer
         return picture
 
-    def frame(self, rank: int) -> Picture:
+    def frame(self, rank: int, backward: bool) -> Picture:
         box, stage = self.boxes[rank], self._chart.stages[rank]
         picture: Picture = {
             ("stage", rank): replace(box, fill=theme.PANEL, stroke=theme.OUTLINE, radius=12, z=-1),
@@ -62,10 +63,11 @@ class Devices:
         if text := first_fitting([f"{counted(len(stage.layers), 'layer')}, {size}", size], room, Type.SMALL):
             picture["stage", rank, "size"] = Label(text, box.right - 12, box.y + 29, color=theme.MUTED, align=1)
         if rank + 1 in self.boxes:
-            y = box.y + _TRACK_TOP + _CHIP_HEIGHT / 2
-            picture["stage", rank, "on"] = Line(
-                ((box.right + 5, y), (box.right + _GAP - 5, y)), theme.FAINT, arrow=True
-            )
+            y, left, right = box.y + _TRACK_TOP + _CHIP_HEIGHT / 2, box.right + 5, box.right + _GAP - 5
+            on, back = y - 11 * backward, y + 11
+            picture["stage", rank, "on"] = Line(((left, on), (right, on)), PHASES["forward"], arrow=True)
+            if backward:
+                picture["stage", rank, "back"] = Line(((right, back), (left, back)), PHASES["backward"], arrow=True)
         return picture
 
     def title(self) -> Picture:
@@ -98,8 +100,9 @@ class Devices:
             block = picture["pile", rank, microbatch] = Box(
                 box.x + 24, floor, box.width - 48, size * scale, ACTIVATIONS, edge, radius=3
             )
-            if block.height >= 26:
+            text = first_fitting([f"from F{microbatch}", str(microbatch)], block.width - 8, Type.SMALL, bold=True)
+            if text and block.height >= 26:
                 picture["pile", rank, microbatch, "label"] = Label(
-                    str(microbatch), *block.centre, color=theme.INK, align=0.5, bold=True
+                    text, *block.centre, color=theme.INK, align=0.5, bold=True
                 )
         return picture

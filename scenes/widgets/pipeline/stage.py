@@ -7,19 +7,17 @@ from scenes.storyboards.beats import Beat
 from scenes.storyboards.pipeline import Shot, pipeline_storyboard, shown_stages
 from scenes.widgets import theme
 from scenes.widgets.key import Meaning, headline, key, row_title
+from scenes.widgets.pipeline.batch import batch_queue
 from scenes.widgets.pipeline.chart import ACTIVATIONS, chart_meanings, lane_of, stage_timeline
 from scenes.widgets.pipeline.devices import MODEL_HEIGHT, MODEL_TOP, Devices
 from scenes.widgets.shapes import Box, Label, Picture, dimmed, faded, moved, ring
-from scenes.widgets.theme import LEFT, MARGIN, RIGHT, Type
+from scenes.widgets.theme import MARGIN, Type
 from scenes.widgets.timeline import speed
-from scenes.widgets.typesetting import width_of
 from simulator.trace.quantities import counted, format_bytes, format_share
 from simulator.trace.replay import Replay
 from simulator.trace.schedule import Chart
-from simulator.trace.stages import Stages
 from simulator.trace.trace import Run
 
-_BATCH_HEIGHT, _BATCH_ABOVE = 46, 80
 _DEVICES_TOP, _DEVICES_TOP_ALONE, _DEVICES_HEIGHT = 212, 370, 178
 _CHART_BOTTOM = 826
 _FIGURES_Y = 250
@@ -68,14 +66,14 @@ class PipelineStage:
         state, racing = self._replay.at(now if shot.end else -1).stages, shot.lapse and 0 < progress < 1
         picture = devices.title()
         for rank in self.chart.stages:
-            drawn = devices.layers(rank, arrival)
+            drawn = devices.layers(rank, arrival, only_shared=shot.scene == "shared")
             if rank in devices.boxes:
-                drawn |= devices.frame(rank)
+                drawn |= devices.frame(rank, backward=now > self._first_backward)
                 drawn |= devices.activity(rank, state, now) if shot.scene == "flow" and not racing else {}
                 drawn |= devices.pile(rank, state) if shot.piles else {}
             picture |= drawn if shot.speaks_of(rank) else dimmed(drawn)
-        if shot.scene != "dealt":
-            batch = self._batch(shot, state, devices.boxes[0].y - _BATCH_ABOVE)
+        if shot.scene not in ("dealt", "shared"):
+            batch = batch_queue(self.chart.cut, state, devices.boxes[0].y, whole=shot.scene == "batch")
             picture |= dimmed(batch) if shot.spotlight else batch
         return picture
 
@@ -89,37 +87,19 @@ class PipelineStage:
                 picture["spotlight", rank] = replace(ring(lane, theme.TEXT), radius=4)
         return picture
 
-    def _batch(self, shot: Shot, state: Stages, top: float) -> Picture:
-        """A micro-batch is hollow once it has set out."""
-        sizes, step = self.chart.cut.sizes, self.chart.cut.step
-        picture = row_title("batch", "Batch", counted(sum(sizes), "row"), top + _BATCH_HEIGHT / 2)
-        gap = 0 if shot.scene == "batch" else min(12, 200 / len(sizes))
-        scale, x = min(150, (RIGHT - LEFT - gap * (len(sizes) - 1)) / max(1, sum(sizes))), float(LEFT)
-        first = state.running.get(0)
-        for index, size in enumerate(sizes):
-            gone = (0, step, index, "forward") in state.done or (first is not None and first.microbatch == index)
-            fill, stroke = (None, theme.OUTLINE) if gone else (theme.TEXT, None)
-            box = Box(x, top, size * scale + 2 * (not gap), _BATCH_HEIGHT, fill, stroke, radius=6 * bool(gap))
-            picture["microbatch", index], x = box, x + size * scale + gap
-            if gap and width_of(str(len(sizes)), Type.SMALL, bold=True) + 6 <= box.width:
-                color = theme.FAINT if gone else theme.BACKGROUND
-                picture["microbatch", index, "label"] = Label(
-                    str(index), *box.centre, color=color, align=0.5, bold=True
-                )
-        return picture
-
     def _figures(self, shot: Shot, arrival: float) -> Picture:
         chart = self.chart
         bubble = ("bubble", format_share(chart.bubble), "idle in this run", theme.WAITING)
         if shot.scene == "bubble":
             return headline([bubble], _FIGURES_Y)
         if shot.scene == "textbook":
-            textbook = ("textbook", format_share(chart.textbook_bubble), "(P − 1) / (M + P − 1)", theme.TEXT)
+            textbook = ("textbook", format_share(chart.textbook_bubble), "with equal stages", theme.TEXT)
             picture = headline([bubble, textbook], _FIGURES_Y)
             formula = picture["figure", "textbook", "meaning"]
             assert isinstance(formula, Label)
             terms = f"P = {counted(len(chart.stages), 'stage')}, M = {counted(len(chart.cut.sizes), 'micro-batch')}"
-            return picture | {("terms",): replace(formula, text=terms, y=formula.y + 44, size=Type.LABEL)}
+            text = f"(P − 1) / (M + P − 1), for {terms}"
+            return picture | {("terms",): replace(formula, text=text, y=formula.y + 44, size=Type.SMALL + 2)}
         largest = format_bytes(max(stage.bytes for stage in chart.stages.values()))
         figures = [("weights", largest, "of weights on the largest stage", theme.RESIDENT), bubble]
         figures += [("peak", format_bytes(chart.peak), "of activations on the fullest stage", ACTIVATIONS)] * bool(

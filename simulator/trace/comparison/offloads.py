@@ -81,33 +81,47 @@ class Comparison:
 
     @property
     def cause(self) -> str:
+        return self._explanation()[1]
+
+    @property
+    def reason(self) -> str:
+        """The cause in a few words."""
+        return self._explanation()[0]
+
+    def _explanation(self) -> tuple[str, str]:
         faster, slower = self.faster, self.slower
         amounts = f"{format_bytes(faster.loaded)} against {format_bytes(slower.loaded)} per {self.noun}"
         if self.is_a_tie:
-            return f"So small a gap may be noise. They bring in {amounts}."
+            return "it may be noise", f"So small a gap may be noise. They bring in {amounts}."
         saved = {name: slower.times[name] - time for name, time in faster.times.items()}
         where = max(saved, key=saved.__getitem__)
         less = format_time(saved[where])
         if where == "between layers":
-            return f"It spends {less} less between layers, on work that is neither compute nor loading."
+            return (
+                "it does less between layers",
+                f"It spends {less} less between layers, on work that is neither compute nor loading.",
+            )
         if where == "computing":
             why = ": the other reads its mapped files as it computes" * bool(slower.summary.totals.mapped)
             also = f" It also waits {format_time(max(0, saved['waiting']))} less." * (
                 saved["waiting"] > 0.2 * saved[where]
             )
-            return f"It spends {less} less on computing{why}.{also}"
+            return "its layers finish sooner", f"It spends {less} less on computing{why}.{also}"
+        hidden = [max(0.0, side.copying - side.times["waiting"]) for side in (faster, slower)]
         if (
             faster.loaded < 0.95 * slower.loaded
             and faster.copying - faster.times["waiting"] < slower.copying - faster.copying
         ):
-            return f"It waits {less} less, because it brings in fewer bytes: {amounts}."
-        hidden = [max(0.0, side.copying - side.times["waiting"]) for side in (faster, slower)]
-        if hidden[0] - hidden[1] > saved[where] / 2:
+            reason = "it brings in fewer bytes"
+        elif hidden[0] - hidden[1] > saved[where] / 2:
+            share = format_share(hidden[0] / faster.copying)
             return (
-                f"It waits {less} less, because {format_share(hidden[0] / faster.copying)} of its copying "
-                "overlaps other work."
+                "it copies while it computes",
+                f"It waits {less} less, because {share} of its copying overlaps other work.",
             )
-        return f"It waits {less} less, because it loads the weights faster: {amounts}."
+        else:
+            reason = "it loads the weights faster"
+        return reason, f"It waits {less} less, because {reason}: {amounts}."
 
     @property
     def price(self) -> str | None:

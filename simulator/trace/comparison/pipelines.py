@@ -24,7 +24,7 @@ def chart_traits(chart: Chart) -> dict[str, str]:
         "schedule": chart.name,
         "stages": f"{len(chart.stages)} stages",
         "cut": f"{len(sizes)} micro-batches",
-        "rows": f"{sum(sizes)} rows",
+        "rows": f"{sum(sizes)} samples",
     }
 
 
@@ -51,4 +51,6 @@ def chart_verdict(charts: list[Chart], names: list[str]) -> list[str]:
             )
     times = " and ".join(f"{format_time(chart.length)} for “{name}”" for chart, name in zip(charts, names, strict=True))
     idle = " and ".join(format_share(chart.bubble) for chart in charts)
-    return [f"A step takes {times}, with {idle} idle.", *lines]
+    (less, _), (more, name) = sorted((sum(map(c.busy, c.stages)), n) for c, n in zip(charts, names, strict=True))
+    work = f" The passes themselves took {more / max(1, less):.1f}× as long in “{name}”." * (more > 1.15 * less)
+    return [f"A step takes {times}, with {idle} idle.{work}", *lines]
