@@ -30,6 +30,7 @@ class Scene(IntEnum):
     DROP = auto()
     HEAT = auto()
     HOTTEST = auto()
+    REACH = auto()
     TRAFFIC = auto()
     VERDICT = auto()
 
@@ -191,10 +192,15 @@ def _heat(cast: Cast) -> list[Beat[Shot]]:
         f"“{cast.label(row)}”" if cast.table.labels else f"row {row:,}" for row, _ in pages.touches.most_common(2)
     ]
     untouched = cast.table.rows - len(pages.touches)
-    rest = f"{counted(untouched, 'row')} never had to travel." if untouched else "Every row travelled at least once."
+    rest = (
+        f"Counted one by one, {counted(untouched, 'row')} never had to travel."
+        if untouched
+        else "Every row travelled at least once."
+    )
     return [
         Beat(caption, shot, shot.seconds),
-        _still(f"Needed most often: {listed(hottest)}. {rest}", Scene.HOTTEST, end),
+        _still(f"Needed most often: {listed(hottest)}.", Scene.HOTTEST, end),
+        _still(rest, Scene.REACH, end),
     ]
 
 

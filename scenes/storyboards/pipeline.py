@@ -74,8 +74,8 @@ def _stages(chart: Chart) -> list[Beat[Shot]]:
     count, stages = len(chart.stages), chart.stages.values()
     beats = [
         Beat(
-            f"{model_name(chart.run)} is a chain of layers. How can {counted(count, 'device')} share the work "
-            "of running it?",
+            f"{model_name(chart.run)} is a chain of layers. How can {counted(count, 'device')} share the work of "
+            f"{'running' if chart.cut.schedule == 'forward' else 'training'} it?",
             Shot("model", arriving=True),
             1.2,
             False,
@@ -138,11 +138,12 @@ def _flow(chart: Chart) -> list[Beat[Shot]]:
             ),
         ]
     elif backward is not None:
+        held_back = len(chart.cut.sizes) > len(chart.stages) > 1
         back = next((work.end for work in works if work.phase == "backward" and work.rank == 0), chart.length)
         stretches += [
             (
-                "After the last stage, micro-batch 0 at once runs backward for its gradients: B0. Meanwhile, "
-                "stage 0 waits for it.",
+                "After the last stage, micro-batch 0 at once runs backward for its gradients: B0."
+                + " Stage 0 waits for it, as starting more would take more memory." * held_back,
                 back,
                 6.0,
             ),
@@ -204,7 +205,7 @@ def _activations(chart: Chart) -> list[Beat[Shot]]:
     held = list(accumulate(1 if work.phase == "forward" else -1 for work in own))
     limit = {
         "gpipe": "GPipe keeps them all.",
-        "1f1b": "1F1B allows no more than there are stages.",
+        "1f1b": f"With {counted(len(chart.stages), 'stage')}, 1F1B never lets in more than {len(chart.stages)}.",
     }.get(chart.cut.schedule, "")
     top = own[held.index(max(held))].end
     caption = (

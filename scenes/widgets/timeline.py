@@ -1,5 +1,6 @@
 """Lanes of spans against measured time, drawn up to a playhead."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -7,10 +8,11 @@ from dataclasses import dataclass, replace
 from scenes.widgets import theme
 from scenes.widgets.shapes import Box, Key, Label, Line, Picture, hatched
 from scenes.widgets.theme import KEY_Y, LEFT, MARGIN, RIGHT, Color, Type
-from scenes.widgets.typesetting import first_fitting, width_of
+from scenes.widgets.typesetting import width_of
 from simulator.trace.quantities import time_unit
 
 _LANE_GAP = 6
+_TWO_LINES = 54
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,6 @@ class Bar:
     color: Color
     label: str = ""
     hatched: bool = False
-    short_label: str = ""
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Timeline:
     bottom: float
     right: float = RIGHT
     tallest_lane: float = 40
+    stackable: bool = False  # a label's first letter may stand above the rest
 
     def x(self, t: float) -> float:
         return LEFT + (self.right - LEFT) * (min(max(t, self.start), self.end) - self.start) / (self.end - self.start)
@@ -41,7 +43,7 @@ class Timeline:
     def draw(self, now: int) -> Picture:
         height = min(self.tallest_lane, (self.bottom - self.top + _LANE_GAP) / len(self.lanes) - _LANE_GAP)
         tops = {lane: self.bottom - height - i * (height + _LANE_GAP) for i, lane in enumerate(reversed(self.lanes))}
-        picture = self._axis()
+        picture, stacked = self._axis(), height >= _TWO_LINES and self._is_cramped
         for lane, y in tops.items():
             picture["lane", lane] = Box(LEFT, y, self.right - LEFT, height, theme.PANEL, radius=4, z=-1)
             picture["lane", lane, "label"] = Label(lane, MARGIN, y + height / 2, Type.SMALL + 2, theme.MUTED)
@@ -56,10 +58,15 @@ class Timeline:
                 continue
             edge = theme.PANEL if self.x(bar.end) - x > 8 else None
             picture[name] = Box(x, y, width, height, bar.color, edge, stroke_width=1.5, radius=3 if edge else 0)
-            picture |= _bar_label(name, bar, Box(x, y, width, height), self.x(bar.end) - x)
+            picture |= _bar_label(name, bar.label, Box(x, y, width, height), stacked)
         x = self.x(now)
         picture["playhead",] = Line(((x, min(tops.values()) - 6), (x, self.bottom + 6)), theme.TEXT, z=2)
         return picture
+
+    @functools.cached_property
+    def _is_cramped(self) -> bool:
+        """One narrow bar stacks every label, so that all look alike."""
+        return self.stackable and not all(_fits(bar.label, self.x(bar.end) - self.x(bar.start)) for bar in self.bars)
 
     def _axis(self) -> Picture:
         length = self.end - self.start
@@ -76,15 +83,18 @@ class Timeline:
         return picture
 
 
-def _bar_label(name: Key, bar: Bar, drawn: Box, whole_width: float) -> Picture:
-    """In a bar too narrow for its label, the short one. Where the lane is tall, the rest stands above that."""
-    text = first_fitting([bar.label, bar.short_label], whole_width - 6, Type.SMALL, bold=True)
-    if not text or width_of(text, Type.SMALL, bold=True) + 6 > drawn.width:
+def _fits(text: str, room: float) -> bool:
+    return not text or width_of(text, Type.SMALL, bold=True) + 4 <= room
+
+
+def _bar_label(name: Key, text: str, drawn: Box, stacked: bool) -> Picture:
+    lines = [text[:1], text[1:]] if stacked else [text]
+    if not text or not all(_fits(line, drawn.width) for line in lines):
         return {}
-    label = Label(text, *drawn.centre, color=theme.INK, align=0.5, bold=True)
-    if text == bar.label or drawn.height < 54:
+    label = Label(lines[-1], *drawn.centre, color=theme.INK, align=0.5, bold=True)
+    if not stacked:
         return {(*name, "label"): label}
-    above = replace(label, text=bar.label.removesuffix(text), y=label.y - 12)
+    above = replace(label, text=lines[0], y=label.y - 12)
     return {(*name, "label", "above"): above, (*name, "label"): replace(label, y=label.y + 12)}
 
 
@@ -96,6 +106,7 @@ def speed(slowdown: float | None, lapse: bool) -> Picture:
     else:
         factor = max(slowdown, 1 / slowdown)
         times = f"{factor:,.0f}×" if factor >= 10 else f"{factor:.2g}×"
-        text = f"sped up {times}" if slowdown < 1 else f"{times} slower than real time" if lapse else f"slowed {times}"
-    text = f"time-lapse, {text}" if lapse else text
+        text = f"sped up {times}" if slowdown < 1 else f"slowed {times}"
+    if lapse:
+        text = f"time-lapse of a run {text}" if text.startswith("slowed") else f"time-lapse, {text}"
     return {("speed",): Label(text, RIGHT, KEY_Y, Type.SMALL + 2, align=1)}

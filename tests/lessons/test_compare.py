@@ -52,7 +52,9 @@ def test_the_cause_follows_the_timings(tmp_path):
 
     assert "20 ns less between layers" in cause({})
     assert "20 ns less on computing" in cause({"run b": {"dur": 30}})
-    assert "waits 20 ns less, because it loads the weights faster" in cause({"wait": {"dur": 40}, "run b": {"t": 150}})
+    assert "waits less, 20 ns against 40 ns, because it loads the weights faster" in cause(
+        {"wait": {"dur": 40}, "run b": {"t": 150}}
+    )
     assert "about as fast" in Comparison(*[by_hand.read(tmp_path).run()] * 2).result
 
 

@@ -48,9 +48,10 @@ def check(scene, run):
             marks = [seen.key[2] for seen in screen.named("mark", "rows")]
             assert all(any(0 <= row - mark < grids.rows_per_mark for mark in marks) for row in rows)
             assert all(any(0 <= row - mark < grids.rows_per_mark for row in rows) for mark in marks)
-        if now in (Scene.HEAT, Scene.HOTTEST):
+        if now is Scene.REACH:
             travelled = {row for copy in copied for row in copy.rows}
             assert screen.text("reach", "never") == f"{scene.stage.cast.table.rows - len(travelled):,} never did"
+        if now in (Scene.HEAT, Scene.HOTTEST):
             assert screen.text("figure", "in") == format_bytes(sum(copy.bytes for copy in copied))
             assert screen.text("figure", "out") == format_bytes(sum(copy.bytes for copy in back))
             for seen in (seen for seen in screen.named("hot") if seen.key[-1] == "count"):

@@ -129,7 +129,7 @@ def test_a_stage_that_dies_ends_the_run_cleanly(tmp_path):
         pytest.param(SMOLLM2, ["--stages", 2, "--schedule", "forward", "--microbatches", 2], marks=pytest.mark.slow),
     ],
 )
-def test_the_command_checks_real_models(cli, model, options):
+def test_the_command_checks_real_models(cli, tmp_path, model, options):
     result = cli(
         "pipeline",
         model if model == "toy" else hub_folder(model),
@@ -142,9 +142,13 @@ def test_the_command_checks_real_models(cli, model, options):
         1,
         "--check",
         "--live",
+        "-o",
+        tmp_path / "run.jsonl",
     )
     assert "Check passed: the logits" in result.stdout, result.stderr
     assert all(words in result.stdout for words in ("Trainable", "passes done", "Audit passed"))
+    stages = tracereel.read(tmp_path / "run.jsonl").run().select(Stage)
+    assert sorted(name for stage in stages for name in stage.shared) == ["embed", "head"]
 
 
 @pytest.mark.parametrize(

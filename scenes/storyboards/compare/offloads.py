@@ -45,6 +45,11 @@ def offloads_storyboard(comparison: Comparison, casts: list[Cast]) -> Storyboard
         ),
         *(Beat(caption, Shot("model", whole)) for caption in _stand_in(casts)),
         *(Beat(_introduction(sides[i], casts[i]), Shot("tiers", whole, focus=i)) for i in (0, 1)),
+        *(
+            Beat(line, Shot("tiers", whole))
+            for i in (0, 1)
+            if (line := _cost_of_slots(sides[i], casts[i], casts[1 - i]))
+        ),
     ]
     winner = None if comparison.is_a_tie else int(comparison.faster is sides[1])
     saved = format_time(comparison.slower.time - comparison.faster.time)
@@ -108,6 +113,14 @@ def _introduction(side: Side, cast: Cast) -> str:
         )
         how = how if cast.tiers["gpu"].slot_bytes else how.replace("into its slot", "in")
     return f"“{side.name}” {how}."
+
+
+def _cost_of_slots(side: Side, cast: Cast, other: Cast) -> str | None:
+    own, theirs = cast.tiers["gpu"], other.tiers["gpu"]
+    alike = not (cast.caches or other.caches) and own.capacity == theirs.capacity
+    if alike and own.slot_bytes > theirs.slot_bytes > 0 and own.placed_bytes < theirs.placed_bytes:
+        return f"Slots take room. So “{side.name}” keeps fewer layers {cast.on_fast}, and has more to copy."
+    return None
 
 
 def _one_pass(comparison: Comparison, casts: list[Cast], steps: list[Step]) -> list[Beat[Shot]]:

@@ -198,7 +198,7 @@ def last_batch(cast: Cast, window: Window, script: Script) -> None:
         verb = "is" if len(padding) == 1 else "are"
         caption = f"To keep all batches equal, {counted(len(padding), 'sample')} {source} {verb} dealt again: padding."
         script.say(caption, 2.4, action=Action.PAD, dimmed=aside)
-        script.deal("Padding is a repeat. When you evaluate, discard it, or it counts twice in the score.", until, 3.2)
+        script.deal("Padding is a repeat. When you evaluate, discard it, or it counts twice in the score.", until, 2.4)
         return
     script.set(tail="settled")
     idle = [rank for rank in first.ranks if not first.hand(rank, step)]

@@ -143,10 +143,7 @@ def verdict(cast: Cast, window: Window, script: Script) -> None:
         caption = f"That is the mistake: without sharding, all {cast.run.rank_count:,} ranks train on the same {each}."
     else:
         twice = " done twice" * ((cast.run.setting("shardings", int) or 0) > 1)
-        caption = (
-            f"That is sharding{twice}: each of {cast.run.rank_count:,} ranks trains on {_share(cast)}, {each} "
-            "in an epoch."
-        )
+        caption = f"That is sharding{twice}: each rank takes {_share(cast)}. So it trains on {each} in an epoch."
     script.set(parts=Part.RANKS | Part.FIGURES)
     script.say(caption, 1.2, action=Action.APPEAR)
 
@@ -154,8 +151,8 @@ def verdict(cast: Cast, window: Window, script: Script) -> None:
 def _share(cast: Cast) -> str:
     ranks = cast.run.rank_count
     rules = {
-        "batches": f"one batch in {ranks:,}",
-        "stride": f"one sample in {ranks:,}",
+        "batches": f"one of every {ranks:,} batches",
+        "stride": f"one of every {ranks:,} samples",
         "split": "a slice of each batch",
     }
     known = cast.all_ranks_recorded and cast.one_order and (cast.run.setting("shardings", int) or 0) <= 1

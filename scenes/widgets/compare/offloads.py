@@ -51,7 +51,7 @@ class OffloadsStage:
                 drawn |= self._running(side, top, shot, progress)
             else:
                 drawn |= self._result(side, top, shot, progress)
-            picture |= within(side, dimmed(drawn) if shot.focus not in (None, side) else drawn)
+            picture |= within(side, drawn if shot.ringed or shot.focus in (None, side) else dimmed(drawn))
         if shot.stage == "charts":
             picture |= speed(shot.slowdown, shot.lapse)
         meanings = [Meaning("computing", theme.COMPUTING), Meaning("waiting", theme.WAITING, "hatched")]
@@ -115,7 +115,7 @@ class OffloadsStage:
             "waiting", format_time(totals.waiting), "waiting", _FIGURES_LEFT + 450, top + 62, theme.WAITING
         )
         timeline, note = self._timeline(side, start, end, shot.length)
-        picture |= timeline.draw(now)
+        picture = (dimmed(picture) if shot.ringed else picture) | timeline.draw(now)
         if shot.ringed and shot.focus == side:
             left, right = map(timeline.x, shot.ringed)
             around = Box(left - 4, timeline.top, right - left + 8, timeline.bottom - timeline.top + 5)

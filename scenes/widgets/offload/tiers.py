@@ -21,12 +21,8 @@ def tier_row(cast: Cast, floor: Floor, kind: str, state: State, shot: Shot, raci
     tier = cast.tiers[kind]
     passing = floor.passing(state, kind)
     racing = racing and bool(shot.parts & Part.TEXT)  # Placements stay, so they do not flash.
-    used = state.used[tier.name] - (sum(cast.size(seat.unit) for seat in passing) if racing else 0)
-    usage = (
-        f"≤ {format_bytes(tier.capacity)}"
-        if racing and cast.caches and kind == "gpu" and tier.capacity
-        else _usage(cast, kind, used)
-    )
+    swapping = racing and kind != "disk" and tier.peak_bytes > tier.placed_bytes
+    usage = f"≤ {format_bytes(tier.peak_bytes)}" if swapping else _usage(cast, kind, state.used[tier.name])
     picture = row_title(kind, cast.title(kind), usage, ROW_TOPS[kind] + BLOCK_HEIGHT / 2)
     if tier.capacity == 0 and not tier.peak_bytes:
         picture["unused", kind] = Label("not used", LEFT, ROW_TOPS[kind] + BLOCK_HEIGHT / 2, Type.LABEL, theme.FAINT)
@@ -105,7 +101,7 @@ def _slot(cast: Cast, floor: Floor, kind: str, state: State, shot: Shot, passing
     outline = Box(box.x + inset, box.y + 2, box.width - 2 * inset, box.height - 4, stroke=color, dashed=box.width > 24)
     picture: Picture = {("slot", kind): replace(outline, stroke_width=3 if spotlit else 2)}
     if passing:  # Its own outline is hidden, and a visitor would look like a resident.
-        y = box.bottom + 6
+        y = box.bottom + 12
         picture["slot", kind, "under"] = Line(((box.x + inset, y), (box.right - inset, y)), color, dash_offset=0, z=2)
     word = "slot" if kind != "gpu" else "cache" if cast.caches else "slots" if cast.prefetches else "slot"
     roomy = width_of(word, Type.SMALL) + 16 <= box.width

@@ -8,6 +8,7 @@ from scenes.widgets.curves import along, corridor
 from scenes.widgets.offload.blocks import Seat, block
 from scenes.widgets.offload.floor import BLOCK_HEIGHT, PADDING, ROW_TOPS, Floor
 from scenes.widgets.shapes import Box, Label, Line, Picture, Point, ease, faded, ring
+from scenes.widgets.theme import Type
 from scenes.widgets.typesetting import first_fitting
 from simulator.trace.events import Evict, Map, Transfer
 from simulator.trace.quantities import number_ranges
@@ -45,7 +46,11 @@ def copy_growing(cast: Cast, floor: Floor, state: State, transfer: Transfer) -> 
     """For placements too quick to follow in flight: the copy fills in where it will stay."""
     target = floor.box(state, cast.kind(transfer.dst), transfer.unit)
     width = target.width * (state.t - transfer.t) / transfer.dur
-    return {("growing", transfer.unit): replace(target, width=width, fill=theme.TRANSIT, radius=2, z=2)}
+    picture: Picture = {("growing", transfer.unit): replace(target, width=width, fill=theme.TRANSIT, radius=2, z=2)}
+    if text := first_fitting(cast.labels(transfer.unit)[-1:], width - 12, Type.SMALL, bold=True):
+        middle = target.x + width / 2, target.centre[1]
+        picture["growing", transfer.unit, "label"] = Label(text, *middle, color=theme.INK, align=0.5, bold=True)
+    return picture
 
 
 def ghost(cast: Cast, floor: Floor, before: State, eviction: Evict, age: float) -> Picture:

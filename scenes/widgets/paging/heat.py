@@ -4,13 +4,13 @@ import math
 from collections import Counter
 from dataclasses import replace
 
-from scenes.storyboards.paging import Cast
+from scenes.storyboards.paging import Cast, Scene
 from scenes.widgets import theme
 from scenes.widgets.curves import bend
 from scenes.widgets.key import Meaning, figure, key
 from scenes.widgets.paging.gpu import INSIDE, PANEL
 from scenes.widgets.paging.grids import TOP, Grids
-from scenes.widgets.shapes import Box, Label, Line, Picture, ring
+from scenes.widgets.shapes import Box, Label, Line, Picture, dimmed, ring
 from scenes.widgets.theme import LEFT, Type
 from scenes.widgets.typesetting import shortened
 from simulator.trace.pages import Pages
@@ -27,26 +27,26 @@ class Heat:
         self._hottest_cell = max(self._by_cell(cast.final.touches).values(), default=1)
         self._hottest = [row for row, _ in cast.final.touches.most_common(_RANKED)]
         self._colors = [theme.mix(theme.PANEL, theme.TRANSIT, level / _LEVELS) for level in range(_LEVELS + 1)]
-        self._still = (
-            self._grids.ground(cast.table, theme.PANEL)
-            | self._grids.note(f"enlarged · each cell is {counted(self._grids.rows_per_cell, 'row')}", cast.table)
-            | key([Meaning("never copied", theme.FAINT, "empty"), Meaning("copied most often", theme.TRANSIT)])
+        self._still = self._grids.ground(cast.table, theme.PANEL) | self._grids.note(
+            f"enlarged · each cell is {counted(self._grids.rows_per_cell, 'row')}", cast.table
         )
 
-    def draw(self, pages: Pages, pointing: bool) -> Picture:
+    def draw(self, pages: Pages, scene: Scene) -> Picture:
         cells = {
             cell: self._colors[math.ceil(_LEVELS * (count / self._hottest_cell) ** 0.8)]
             for cell, count in self._by_cell(pages.touches).items()
         }
-        return {
+        picture = {
             **self._still,
             **self._grids.painted(self._cast.table, cells),
-            **self._ranking(pages, pointing),
-            **self._reach(pages),
+            **self._ranking(pages, pointing=scene is Scene.HOTTEST),
             **figure("steps", f"{pages.steps:,}", "steps", LEFT, 156),
             **figure("in", format_bytes(pages.bytes_in), "copied to the GPU", LEFT + 260, 156),
             **figure("out", format_bytes(pages.bytes_out), "written back", LEFT + 560, 156),
         }
+        if scene is Scene.REACH:
+            return dimmed(picture) | self._reach(pages) | key([Meaning("copied at least once", theme.TRANSIT)])
+        return picture | key([Meaning("copied rarely", self._colors[2]), Meaning("copied most often", theme.TRANSIT)])
 
     def _reach(self, pages: Pages) -> Picture:
         """A cell lights for any of its rows, so the rows themselves are counted here."""
@@ -56,10 +56,8 @@ class Heat:
         return {
             ("reach",): whole,
             ("reach", "touched"): replace(whole, width=whole.width * touched / rows, fill=theme.TRANSIT, stroke=None),
-            ("reach", "touched", "label"): Label(
-                f"{counted(touched, 'row')} travelled", whole.x, y, Type.SMALL + 2, theme.MUTED
-            ),
-            ("reach", "never"): Label(f"{rows - touched:,} never did", whole.right, y, Type.SMALL + 2, theme.MUTED, 1),
+            ("reach", "touched", "label"): Label(f"{counted(touched, 'row')} travelled", whole.x, y, Type.LABEL),
+            ("reach", "never"): Label(f"{rows - touched:,} never did", whole.right, y, Type.LABEL, align=1),
         }
 
     def _by_cell(self, counts: Counter[int]) -> dict[int, int]:

@@ -39,7 +39,7 @@ class PagingStage:
         if scene >= Scene.TRAFFIC:
             return self._verdict(scene, pages, progress)
         if scene >= Scene.HEAT:
-            return self._heat.draw(pages, pointing=scene is Scene.HOTTEST) | speed(shot.slowdown, shot.lapse)
+            return self._heat.draw(pages, scene) | speed(shot.slowdown, shot.lapse)
         matrices = self.grids.matrices[: 1 if scene is Scene.TABLE else 2]
         note = f"{cast.home} · each cell is {counted(self.grids.rows_per_cell, 'row')}"
         if scene >= Scene.LIT and self.grids.rows_per_cell > 1:

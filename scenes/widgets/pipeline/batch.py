@@ -17,7 +17,8 @@ _NARROWEST_SAMPLE = 10
 def batch_queue(cut: Cut, state: Stages, stage_top: float, whole: bool) -> Picture:
     """A micro-batch is hollow once it has set out."""
     sizes, top = cut.sizes, stage_top - _ABOVE
-    picture = row_title("batch", "Batch", counted(sum(sizes), "sample"), top + _HEIGHT / 2)
+    detail = counted(sum(sizes), "sample") if whole or len(sizes) >= 100 else counted(len(sizes), "micro-batch")
+    picture = row_title("batch", "Batch", detail, top + _HEIGHT / 2)
     picture["batch", "in"] = Line(((LEFT + 24, top + _HEIGHT + 5), (LEFT + 24, stage_top - 5)), theme.MUTED, arrow=True)
     gap = min(10, 200 / len(sizes))
     room = min(RIGHT - LEFT - gap * (len(sizes) - 1), max(_USUAL_WIDTH, _CHIP * len(sizes)))

@@ -27,7 +27,7 @@ def stage_timeline(
             if idle and work.t > free:
                 bars.append(Bar(lane_of(stage), free, work.t, theme.WAITING, hatched=True))
             label = f"{work.phase[0].upper()}{work.microbatch}"
-            bars.append(Bar(lane_of(stage), work.t, work.end, PHASES[work.phase], label, short_label=label[1:]))
+            bars.append(Bar(lane_of(stage), work.t, work.end, PHASES[work.phase], label))
             free = work.end
         if idle and free < chart.length:
             bars.append(Bar(lane_of(stage), free, chart.length, theme.WAITING, hatched=True))
@@ -41,6 +41,7 @@ def stage_timeline(
         bottom,
         right,
         _TALLEST_LANE,
+        stackable=True,
     )
 
 

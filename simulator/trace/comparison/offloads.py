@@ -107,6 +107,7 @@ class Comparison:
                 saved["waiting"] > 0.2 * saved[where]
             )
             return "its layers finish sooner", f"It spends {less} less on computing{why}.{also}"
+        waits = " against ".join(format_time(side.times["waiting"]) for side in (faster, slower))
         hidden = [max(0.0, side.copying - side.times["waiting"]) for side in (faster, slower)]
         if (
             faster.loaded < 0.95 * slower.loaded
@@ -117,11 +118,11 @@ class Comparison:
             share = format_share(hidden[0] / faster.copying)
             return (
                 "it copies while it computes",
-                f"It waits {less} less, because {share} of its copying overlaps other work.",
+                f"It waits less, {waits}, because {share} of its copying overlaps other work.",
             )
         else:
             reason = "it loads the weights faster"
-        return reason, f"It waits {less} less, because {reason}: {amounts}."
+        return reason, f"It waits less, {waits}, because {reason}: {amounts}."
 
     @property
     def price(self) -> str | None:
