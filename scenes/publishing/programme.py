@@ -32,7 +32,7 @@ class Programme:
         chosen = [chapter for chapter in storyboard.chapters if only_chapter in (None, chapter.name)]
         featured = next((chapter for chapter in chosen if chapter.name == storyboard.featured), chosen[-1])
         moving = [beat for beat in featured.beats if beat.motion] or featured.beats
-        opening, closing = moving[0], moving[-1]
+        opening, fullest = moving[0], max(moving, key=lambda beat: beat.motion)
         chapters, captions, now = [], [], 0.0
         start = poster_time = 0.0
         for chapter in chosen:
@@ -40,7 +40,7 @@ class Programme:
             for beat in chapter.beats:
                 start = now if beat is opening else start
                 captions.append(Cue(now, now := round(now + beat.seconds, 3), beat.caption))
-                poster_time = now - 0.1 if beat is closing else poster_time
+                poster_time = now - 0.1 if beat is fullest else poster_time
             chapters.append(Cue(began, now, chapter.title))
         ends = [cue.end for cue in captions if cue.start >= start]
         end = max(end for end in ends if end <= start + _LONGEST_EXCERPT or end == ends[0])
