@@ -39,8 +39,11 @@ def test_the_command_renders_1080p_without_torch(python, recording, tmp_path):
     with av.open(str(tmp_path / "offload.mp4")) as container:
         container.seek(int((seconds - 1) * av.time_base))
         *_, last = container.decode(video=0)
-    blue = np.abs(last.to_ndarray(format="rgb24") - np.array([0x56, 0xB4, 0xE9])).max(axis=-1) < 8
-    assert blue.sum() > 5000, "the verdict's first figure, in its own colour"
+    pixels, blue = last.to_ndarray(format="rgb24"), np.array([0x56, 0xB4, 0xE9])
+    # Single pixels stray with the encoder's choice of keyframes, so the colour is judged by their median.
+    figure = pixels[np.abs(pixels - blue).max(axis=-1) < 40]
+    assert len(figure) > 5000, "the verdict's first figure"
+    assert np.median(figure, axis=0) == pytest.approx(blue, abs=8), "in its own colour"
 
 
 @pytest.mark.slow
