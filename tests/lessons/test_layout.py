@@ -1,4 +1,7 @@
+import random
 from collections import defaultdict
+from dataclasses import replace
+from itertools import accumulate
 
 import numpy as np
 import pytest
@@ -10,6 +13,7 @@ from scenes.storyboards.beats import TRANSITION
 from scenes.widgets import theme
 from scenes.widgets.shapes import Box, Label
 from scenes.widgets.typesetting import outline
+from simulator.trace.events import Span
 from tests.lessons.screen import Screen, layout_faults, moments
 from tests.recordings import RECORDINGS
 
@@ -60,10 +64,8 @@ def test_captions_can_be_read_and_the_lesson_is_short(scene):
     assert all(beat.seconds - TRANSITION >= len(beat.caption) / 15 - 1e-6 for beat in storyboard.beats)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("scene", ["gpt2", "smollm2", "deep", "no_cpu"], indirect=True)
-def test_nothing_flashes_more_than_three_times_a_second(scene):
-    """A flash is a box lighting up, in the copying, computing or waiting colour, at a place where it was dark."""
+def quickest_four_flashes(scene):
+    """In frames, at 30 a second. A flash is a box lighting up, as copying, computing or waiting, where it was dark."""
     lit_before, onsets = set(), defaultdict(list)
     for take in scene.takes():
         for frame in range(round(take.beat.seconds * 30)):
@@ -74,10 +76,36 @@ def test_nothing_flashes_more_than_three_times_a_second(scene):
                 for color in {shape.fill, shape.stroke} & {theme.TRANSIT, theme.COMPUTING, theme.WAITING}
             }
             for place in lit - lit_before:
-                onsets[place].append(take.start + frame / 30)
+                onsets[place].append(round(take.start * 30) + frame)
             lit_before = lit
-    assert any(len(times) > 3 for times in onsets.values())
-    assert all(b - a >= 1 for times in onsets.values() for a, b in zip(times, times[3:], strict=False))
+    return min(b - a for frames in onsets.values() for a, b in zip(frames, frames[3:], strict=False))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scene", ["gpt2", "smollm2", "deep", "no_cpu"], indirect=True)
+def test_nothing_flashes_more_than_three_times_a_second(scene):
+    assert quickest_four_flashes(scene) >= 30
+
+
+def with_made_up_times(run, seed):
+    """The same events in the same order, as unevenly spaced as a busy machine might leave them."""
+    chance = random.Random(seed)
+    moments = sorted({event.t for event in run.events} | {span.end for span in run.select(Span)})
+    gaps = (1 + round(100_000 * chance.lognormvariate(0, 0.5)) for _ in moments)
+    moved = dict(zip(moments, accumulate(gaps), strict=True))
+
+    def move(event):
+        span = {"dur": moved[event.end] - moved[event.t]} if isinstance(event, Span) else {}
+        return replace(event, t=moved[event.t], **span)
+
+    return replace(run, events=list(map(move, run.events)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+def test_a_stall_between_the_two_legs_of_a_copy_makes_nothing_flash(recording, seed):
+    run = with_made_up_times(tracereel.read(recording("smollm2")).run(), seed)
+    assert quickest_four_flashes(scene_of(run)(run)) >= 30
 
 
 def test_repainting_gives_the_stock_cameras_pixels(scene):

@@ -1,9 +1,9 @@
 """The chapter in which one pass runs slowly, layer by layer."""
 
-from scenes.storyboards.clock import MOST_FLASHES_PER_SECOND, round_factor
+from scenes.storyboards.clock import MOST_FLASHES_PER_SECOND, calm_slowdown, round_factor
 from scenes.storyboards.offload.cast import Cast, subject
 from scenes.storyboards.offload.shots import Part, Script
-from scenes.storyboards.offload.visits import Visit, route_of, visits_in
+from scenes.storyboards.offload.visits import Visit, onsets_in, route_of, visits_in
 from scenes.storyboards.words import sentence
 from simulator.trace.events import Evict, Map, Step, Wait
 from simulator.trace.quantities import format_bytes, format_time, printable
@@ -187,7 +187,7 @@ def _stretch(script: Script, caption: str, visits: list[Visit], until: int, seco
     """Plays several layers: slowly enough that the slot never flashes, or else as a time-lapse."""
     starts = [visit.start for visit in visits]
     tightest = min((b - a for a, b in zip(starts, starts[MOST_FLASHES_PER_SECOND - 1 :], strict=False)), default=None)
-    slowdown = script.slowdown_for(until, seconds)
+    slowdown = max(script.slowdown_for(until, seconds), calm_slowdown(onsets_in(visits)))
     if tightest is not None:
         slowdown = max(slowdown, round_factor(0.8e9 / max(1, tightest), up=True))
     if (until - script.now) * slowdown / 1e9 <= _LONGEST_STRETCH * script.pace:

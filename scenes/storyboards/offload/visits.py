@@ -42,6 +42,14 @@ def visits_in(cast: Cast, step: Step) -> list[Visit]:
     return visits
 
 
+def onsets_in(visits: list[Visit]) -> list[list[int]]:
+    """The times at which a place lights up: for the computes, and for each address that copies land at."""
+    landings: dict[tuple[str, int | None], list[int]] = {}
+    for transfer in sorted((transfer for visit in visits for transfer in visit.transfers), key=lambda t: t.t):
+        landings.setdefault((transfer.dst, transfer.offset), []).append(transfer.t)
+    return [[visit.compute.t for visit in visits], *landings.values()]
+
+
 def route_of(cast: Cast, visit: Visit) -> list[str]:
     """The kinds of tier that the visit's largest unit comes from, in order."""
     unit = max(visit.transfers, key=lambda transfer: transfer.bytes).unit

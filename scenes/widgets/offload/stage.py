@@ -137,6 +137,7 @@ class OffloadStage:
             return picture
         if not shot.lapse:
             picture |= self._ghosts(beat, state, elapsed)
+        picture |= traffic.staged(cast, floor, state)
         for transfer in state.transfers:
             picture |= traffic.copy_in_flight(cast, floor, state, transfer)
         return picture

@@ -42,6 +42,18 @@ def copy_in_flight(cast: Cast, floor: Floor, state: State, transfer: Transfer) -
     }
 
 
+def staged(cast: Cast, floor: Floor, state: State) -> Picture:
+    """A copy that is passing through CPU RAM keeps its ring between its two legs, or a stall there would flash."""
+    tier = cast.tiers.get("cpu")
+    if tier is None or not tier.slot_bytes:
+        return {}
+    return {
+        ("source", seat.unit, tier.name): replace(ring(seat.box, theme.TRANSIT), z=2)
+        for seat in floor.passing(state, "cpu")
+        if state.usable(seat.unit, tier.name)
+    }
+
+
 def copy_growing(cast: Cast, floor: Floor, state: State, transfer: Transfer) -> Picture:
     """For placements too quick to follow in flight: the copy fills in where it will stay."""
     target = floor.box(state, cast.kind(transfer.dst), transfer.unit)
