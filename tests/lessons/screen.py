@@ -34,8 +34,8 @@ class Seen:
     def contains(self, x, y):
         return self.left <= x <= self.right and self.top <= y <= self.bottom
 
-    def encloses(self, other):
-        return self.contains(other.left + 0.01, other.top) and self.contains(other.right - 0.01, other.bottom)
+    def encloses(self, other, slack=0.01):
+        return self.contains(other.left + slack, other.top) and self.contains(other.right - slack, other.bottom)
 
     def overlaps(self, other):
         return (
@@ -69,15 +69,14 @@ class Screen:
     def texts(self):
         return [seen for seen in self.items.values() if seen.text]
 
-    def is_behind_a_copy(self, text):
+    def not_behind_a_copy(self, texts):
         """A lesson can pause while a prefetch is in flight, with its block hiding the whole of a label."""
-        return any(
-            block.shape.z > text.shape.z
-            and block.is_filled(theme.TRANSIT)
-            and block.contains(text.left, text.top)
-            and block.contains(text.right, text.bottom)
-            for block in self.named("flying")
-        )
+        copies = [block for block in self.named("flying") if block.is_filled(theme.TRANSIT)]
+        return [
+            text
+            for text in texts
+            if not any(copy.shape.z > text.shape.z and copy.encloses(text, slack=0) for copy in copies)
+        ]
 
     def backdrop(self, text):
         color = theme.rgb(theme.BACKGROUND, self.look)
@@ -111,7 +110,7 @@ def layout_faults(screen, at_rest=True):
         if at_rest and (ratio := contrast(seen.fill, screen.backdrop(seen))) < 4.5:
             faults.append(f"{seen.text!r} has a contrast of {ratio:.1f}")
     still = [seen for seen in screen.texts if at_rest or (seen.opacity == 1 and "flying" not in seen.key)]
-    still = [seen for seen in still if not screen.is_behind_a_copy(seen)]
+    still = screen.not_behind_a_copy(still)
     faults += [f"{a.text!r} overlaps {b.text!r}" for a, b in combinations(still, 2) if a.overlaps(b)]
     if len(screen.named("caption")) > 2:
         faults.append("the caption has more than two lines")

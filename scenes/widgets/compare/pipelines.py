@@ -8,7 +8,7 @@ from scenes.storyboards.pipeline import Shot, shown_stages
 from scenes.widgets import theme
 from scenes.widgets.key import Meaning, key
 from scenes.widgets.pipeline.chart import ACTIVATIONS, chart_meanings, lane_of, stage_timeline
-from scenes.widgets.pipeline.devices import Devices
+from scenes.widgets.pipeline.devices import DEVICES_HEIGHT, DEVICES_TOP_ALONE, Devices
 from scenes.widgets.shapes import Box, Label, Picture, dimmed, within
 from scenes.widgets.theme import MARGIN, RIGHT, Type
 from scenes.widgets.timeline import Timeline, speed
@@ -20,7 +20,6 @@ from simulator.trace.stages import Stages
 from simulator.trace.trace import Run
 
 _TOPS = (146, 522)
-_DEVICES_TOP, _DEVICES_HEIGHT = 370, 178
 _CHART_RIGHT, _PILES_LEFT, _PILES_ROOM = 1330, 1400, 330
 
 
@@ -55,8 +54,8 @@ class PipelinesStage:
         """One row of devices if both runs place the layers alike, and else a row for each."""
         alike = len({tuple(len(stage.layers) for stage in chart.stages.values()) for chart in self.charts}) == 1
         picture = key([Meaning("weights", theme.RESIDENT)])
-        for side, top in enumerate([_DEVICES_TOP] if alike else [top + 60 for top in _TOPS]):
-            devices = Devices(self.charts[side], top, _DEVICES_HEIGHT)
+        for side, top in enumerate([DEVICES_TOP_ALONE] if alike else [top + 60 for top in _TOPS]):
+            devices = Devices(self.charts[side], top, DEVICES_HEIGHT)
             drawn = devices.title()
             for rank in devices.boxes:
                 drawn |= devices.frame(rank, backward=False) | devices.layers(rank, arrival if alike else 1.0)

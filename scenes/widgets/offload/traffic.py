@@ -25,7 +25,7 @@ def copy_in_flight(cast: Cast, floor: Floor, state: State, transfer: Transfer) -
     if isinstance(transfer, Map):  # No bytes travel, so no block does.
         route = Line(_route(source, target, BLOCK_HEIGHT / 2), theme.TRANSIT, 2.5, dash_offset=0, arrow=True, z=2)
         return {
-            ("source", unit, transfer.src): replace(ring(source, theme.TRANSIT), z=2),
+            **_source_ring(unit, transfer.src, source),
             ("route", unit, transfer.dst): route,
             ("flying", transfer.dst, (unit,)): ring(target, theme.TRANSIT),
         }
@@ -33,7 +33,7 @@ def copy_in_flight(cast: Cast, floor: Floor, state: State, transfer: Transfer) -
     width = source.width + (target.width - source.width) * progress
     flying = Seat(unit, Box(x - width / 2, y - BLOCK_HEIGHT / 2, width, BLOCK_HEIGHT))
     return {
-        ("source", unit, transfer.src): replace(ring(source, theme.TRANSIT), z=2),
+        **_source_ring(unit, transfer.src, source),
         ("target", unit, transfer.dst): ring(target, theme.TRANSIT, 2),
         ("route", unit, transfer.dst): Line(
             _route(source, target, BLOCK_HEIGHT / 2), theme.TRANSIT, 2.5, arrow=True, z=2
@@ -47,11 +47,11 @@ def staged(cast: Cast, floor: Floor, state: State) -> Picture:
     tier = cast.tiers.get("cpu")
     if tier is None or not tier.slot_bytes:
         return {}
-    return {
-        ("source", seat.unit, tier.name): replace(ring(seat.box, theme.TRANSIT), z=2)
-        for seat in floor.passing(state, "cpu")
-        if state.usable(seat.unit, tier.name)
-    }
+    picture: Picture = {}
+    for seat in floor.passing(state, "cpu"):
+        if state.usable(seat.unit, tier.name):
+            picture |= _source_ring(seat.unit, tier.name, seat.box)
+    return picture
 
 
 def copy_growing(cast: Cast, floor: Floor, state: State, transfer: Transfer) -> Picture:
@@ -110,6 +110,10 @@ def busy_slot(cast: Cast, floor: Floor, kind: str, units: list[str]) -> Picture:
     if first_fitting([ranges], box.width - 8, theme.Type.SMALL, bold=True):
         picture["flow", kind, "label"] = Label(ranges, *box.centre, color=theme.INK, align=0.5, bold=True)
     return picture
+
+
+def _source_ring(unit: str, tier: str, box: Box) -> Picture:
+    return {("source", unit, tier): replace(ring(box, theme.TRANSIT), z=2)}
 
 
 def _around(boxes: list[Box]) -> Box:

@@ -15,6 +15,7 @@ from simulator.trace.schedule import Chart
 from simulator.trace.stages import Stages
 
 MODEL_TOP, MODEL_HEIGHT = 600, 130
+DEVICES_TOP_ALONE, DEVICES_HEIGHT = 370, 178
 _GAP = 34
 _STRIP_TOP, _STRIP_HEIGHT = 54, 44
 _TRACK_TOP, _CHIP_WIDTH, _CHIP_HEIGHT = 116, 64, 44

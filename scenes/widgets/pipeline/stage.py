@@ -9,7 +9,7 @@ from scenes.widgets import theme
 from scenes.widgets.key import Meaning, headline, key, row_title
 from scenes.widgets.pipeline.batch import batch_queue
 from scenes.widgets.pipeline.chart import ACTIVATIONS, chart_meanings, lane_of, stage_timeline
-from scenes.widgets.pipeline.devices import MODEL_HEIGHT, MODEL_TOP, Devices
+from scenes.widgets.pipeline.devices import DEVICES_HEIGHT, DEVICES_TOP_ALONE, MODEL_HEIGHT, MODEL_TOP, Devices
 from scenes.widgets.shapes import Box, Label, Picture, dimmed, faded, moved, ring
 from scenes.widgets.theme import MARGIN, Type
 from scenes.widgets.timeline import speed
@@ -18,7 +18,7 @@ from simulator.trace.replay import Replay
 from simulator.trace.schedule import Chart
 from simulator.trace.trace import Run
 
-_DEVICES_TOP, _DEVICES_TOP_ALONE, _DEVICES_HEIGHT = 212, 370, 178
+_DEVICES_TOP = 212
 _CHART_BOTTOM = 826
 _FIGURES_Y = 250
 _MODEL_TO_CENTRE_STAGE = 170
@@ -35,8 +35,8 @@ class PipelineStage:
         self._timeline = functools.cache(
             lambda idle, piles: stage_timeline(chart, idle, chart.length, tops[piles], _CHART_BOTTOM)
         )
-        self._alone = Devices(chart, _DEVICES_TOP_ALONE, _DEVICES_HEIGHT)
-        self._above_chart = Devices(chart, _DEVICES_TOP, _DEVICES_HEIGHT)
+        self._alone = Devices(chart, DEVICES_TOP_ALONE, DEVICES_HEIGHT)
+        self._above_chart = Devices(chart, _DEVICES_TOP, DEVICES_HEIGHT)
         self._with_piles = Devices(chart, _DEVICES_TOP, min(350, tops[True] - 34 - _DEVICES_TOP))
         self._first_backward = next((work.t for work in chart.works if work.phase == "backward"), chart.length)
 
