@@ -107,16 +107,23 @@ def test_after_a_kill_at_any_moment_it_opens_as_of_its_last_save(tmp_path, store
     RowStore(50, 2, "i8", store=store, path=tmp_path / "t").close()
     context = multiprocessing.get_context("fork")
     saves = context.RawValue("q", 0)
-    for delay in np.random.default_rng(0).random(25) * 0.03:
-        (process := context.Process(target=count_for_ever, args=(tmp_path / "t", saves))).start()
-        time.sleep(0.01 + delay)
+    for attempt, share in enumerate(np.random.default_rng(0).random(24)):
+        before, started = saves.value, time.monotonic()
+        (process := context.Process(target=count_for_ever, args=(tmp_path / "t", saves), daemon=True)).start()
+        # Disks differ too much for a fixed delay. Every other writer gets to save, which times the kills.
+        if attempt % 2 == 0:
+            while saves.value == before:
+                assert process.is_alive()
+                time.sleep(0.001)
+            until_a_save = time.monotonic() - started
+        time.sleep(share * until_a_save)
         os.kill(process.pid, signal.SIGKILL)
         process.join()
         with RowStore.open(tmp_path / "t") as opened:
             (count,) = np.unique(whole(opened))
         assert count in (saves.value, saves.value + 1)
         saves.value = count
-    assert count > 0
+    assert count >= 12
 
 
 @pytest.mark.parametrize("store", ["cpu", "disk"])
