@@ -10,6 +10,7 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 
+import pytest
 import torch
 from torch import optim
 from torch.utils.data import DataLoader
@@ -252,3 +253,9 @@ TABLES = {
     "tiny_table": tiny_table,
 }
 RECORDINGS = OFFLOADS | LOADERS | PIPELINES | TABLES
+_LARGE = {"smollm2", "deep", "killed", "t5", "resnet", "whisper", "vit", "crowd", "crowd_dispatched", "long_pipe"}
+
+
+def cases(names):
+    """Recordings as a test's parameters. Those that take long to make or to draw run with the slow tests."""
+    return [pytest.param(name, marks=[pytest.mark.slow] * (name in _LARGE)) for name in names]

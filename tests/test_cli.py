@@ -115,6 +115,7 @@ class EmptyHub(BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("listening", "words"), [(True, ["Unknown model", "no/body"]), (False, ["cannot be reached"])])
 def test_an_unknown_model_is_told_from_an_unreachable_hub(python, tmp_path, listening, words):
     with HTTPServer(("127.0.0.1", 0), EmptyHub) as hub, socket.socket() as closed:

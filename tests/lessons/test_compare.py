@@ -13,7 +13,12 @@ from tests.lessons.screen import layout_faults, moments
 from tests.lessons.test_offload_fidelity import clipped
 from tests.trace import by_hand
 
-PAIRS = [("on_demand", "prefetched"), ("lru", "farthest"), ("accelerate", "toy"), ("fits", "killed")]
+PAIRS = [
+    ("on_demand", "prefetched"),
+    ("lru", "farthest"),
+    ("accelerate", "toy"),
+    pytest.param(("fits", "killed"), marks=pytest.mark.slow),
+]
 
 
 @pytest.mark.parametrize("names", PAIRS)

@@ -16,7 +16,7 @@ from simulator.ranks.launcher import launch
 from simulator.trace.events import Batch
 from simulator.trace.replay import Replay
 from tests.lessons.screen import moments
-from tests.recordings import LOADERS
+from tests.recordings import LOADERS, cases
 from tests.sharding.parts import loader_of, run_listing
 
 pytestmark = pytest.mark.usefixtures("manim_config")
@@ -86,7 +86,7 @@ def faults(run):
         yield "the lesson ends before the epoch does"
 
 
-@pytest.mark.parametrize("name", LOADERS)
+@pytest.mark.parametrize("name", cases(LOADERS))
 def test_the_screen_equals_the_replay_after_every_beat(recording, name):
     assert list(faults(tracereel.read(recording(name)).run())) == []
 
@@ -99,7 +99,7 @@ def test_the_check_fails_when_a_scene_hides_padding_or_swaps_ranks(recording, mo
     assert any("rank 0 shows" in fault for fault in faults(run))
 
 
-@pytest.mark.parametrize("name", [name for name in LOADERS if name not in ("crowd", "one_rank_of_eight")])
+@pytest.mark.parametrize("name", cases(name for name in LOADERS if name not in ("crowd", "one_rank_of_eight")))
 def test_the_code_on_screen_reproduces_the_run(recording, name):
     run = tracereel.read(recording(name)).run()
     screen = next(screen for _, _, screen in moments(Dataloader(run)) if screen.named("code"))

@@ -15,7 +15,7 @@ from scenes.widgets.shapes import Box, Label
 from scenes.widgets.typesetting import outline
 from simulator.trace.events import Span
 from tests.lessons.screen import Screen, layout_faults, moments
-from tests.recordings import RECORDINGS
+from tests.recordings import RECORDINGS, cases
 
 pytestmark = pytest.mark.usefixtures("manim_config")
 
@@ -26,7 +26,7 @@ def scene(recording, request):
     return scene_of(run)(run)
 
 
-@pytest.mark.parametrize("scene", RECORDINGS, indirect=True)
+@pytest.mark.parametrize("scene", cases(RECORDINGS), indirect=True)
 def test_every_beat_is_laid_out_cleanly(scene):
     faults = {
         (beat.caption, fault)
@@ -36,7 +36,7 @@ def test_every_beat_is_laid_out_cleanly(scene):
     assert not faults
 
 
-@pytest.mark.parametrize("scene", ["toy", "shuffled", "streamed", "crowd", "1f1b", "words"], indirect=True)
+@pytest.mark.parametrize("scene", cases(["toy", "shuffled", "streamed", "crowd", "1f1b", "words"]), indirect=True)
 def test_the_light_theme_keeps_the_contrast(scene):
     light = type(scene)(*scene.runs, theme="light")
     assert not {fault for _, _, screen in moments(light) for fault in layout_faults(screen)}
@@ -57,7 +57,7 @@ def test_the_layout_check_finds_each_fault(scene, label, fault):
     assert fault in found
 
 
-@pytest.mark.parametrize("scene", RECORDINGS, indirect=True)
+@pytest.mark.parametrize("scene", cases(RECORDINGS), indirect=True)
 def test_captions_can_be_read_and_the_lesson_is_short(scene):
     storyboard = scene.stage.storyboard
     assert storyboard.seconds <= 150

@@ -16,7 +16,7 @@ from simulator.trace.events import Evict, File, Step, Transfer, Wait
 from simulator.trace.quantities import format_bytes, format_share
 from simulator.trace.replay import Replay
 from tests.lessons.screen import moments
-from tests.recordings import OFFLOADS
+from tests.recordings import OFFLOADS, cases
 
 pytestmark = pytest.mark.usefixtures("manim_config")
 
@@ -138,7 +138,7 @@ def check_fidelity(scene, run):
     assert max(scales) == pytest.approx(min(scales), rel=1e-6), "one scale for all tiers"
 
 
-@pytest.mark.parametrize("name", OFFLOADS)
+@pytest.mark.parametrize("name", cases(OFFLOADS))
 def test_every_beat_shows_what_the_trace_says(recording, name):
     check_fidelity(Offload(tracereel.read(recording(name)).run()), tracereel.read(recording(name)).run())
 

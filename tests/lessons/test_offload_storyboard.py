@@ -27,7 +27,7 @@ def captions_of(trace):
             ["498 MB", "only 256 MB", "one file", "Layers 0 and 1", "layers 2–4", "layers 5–11", "same 284 MB"],
             [],
         ),
-        ("deep", ["5 files, called shards"], ["share"]),
+        pytest.param("deep", ["5 files, called shards"], ["share"], marks=pytest.mark.slow),
         ("fits", ["whole model fits", "Nothing was streamed"], ["slot", "dropped", "has to wait", "CPU"]),
         ("no_cpu", ["no CPU budget", "from disk into the slot"], ["CPU RAM"]),
         ("nothing_resident", ["All the layers will take turns", "another dtype"], ["run right away"]),

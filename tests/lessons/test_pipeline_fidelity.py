@@ -11,7 +11,7 @@ from scenes.widgets import theme
 from simulator.trace.events import Work
 from simulator.trace.quantities import format_bytes
 from tests.lessons.screen import layout_faults, moments
-from tests.recordings import PIPELINES
+from tests.recordings import PIPELINES, cases
 
 pytestmark = pytest.mark.usefixtures("manim_config")
 
@@ -69,7 +69,7 @@ def check(scene, run):
     assert max(per_byte, default=0) == pytest.approx(min(per_byte, default=0))
 
 
-@pytest.mark.parametrize("name", PIPELINES)
+@pytest.mark.parametrize("name", cases(PIPELINES))
 @pytest.mark.parametrize("contended", [True, False])
 def test_every_beat_shows_what_the_trace_says(recording, name, contended):
     check(Pipeline(run := run_of(recording(name), contended)), run)
@@ -85,7 +85,9 @@ def test_a_scene_that_never_frees_activations_is_caught(recording):
         check(scene, run)
 
 
-@pytest.mark.parametrize("names", [("gpipe", "1f1b"), ("long_pipe", "known_case")])
+@pytest.mark.parametrize(
+    "names", [("gpipe", "1f1b"), pytest.param(("long_pipe", "known_case"), marks=pytest.mark.slow)]
+)
 def test_two_schedules_side_by_side(recording, cli, names):
     scene = Compare(*(tracereel.read(recording(name)).run() for name in names))
     for _, progress, screen in moments(scene, shares=(0.5,)):

@@ -21,6 +21,7 @@ def captions_end(video):
     return 3600 * int(hours) + 60 * int(minutes) + float(seconds)
 
 
+@pytest.mark.slow
 def test_a_killed_run_renders_with_a_warning_and_captions_in_step(recording, tmp_path):
     with pytest.warns(UserWarning, match="last sync"):
         video = tracereel.render(recording("killed"), tmp_path / "a {b} c", quality="preview")

@@ -98,6 +98,7 @@ torch.distributed.barrier()
 """
 
 
+@pytest.mark.slow
 def test_an_unmodified_script_under_torchrun(python, tmp_path, monkeypatch):
     (tmp_path / "script.py").write_text(SCRIPT)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")

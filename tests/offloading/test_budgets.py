@@ -110,6 +110,7 @@ def test_beam_search_is_recorded_as_passes_without_tokens(tmp_path, llama):
     assert [step.token for step in tracereel.read(tmp_path / "run.jsonl").run().select(Step)] == [None] * 3
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_1_gb_checkpoint_runs_within_its_budgets(tmp_path, python, llama):
     folder = save_model(tmp_path / "big", llama_config(20, 1024, intermediate_size=2816), max_shard_size="300MB")

@@ -28,7 +28,12 @@ SMALL = {"vocab_size": 257, "hidden_size": 36, "num_hidden_layers": 3, "num_atte
 
 
 @pytest.mark.parametrize(
-    ("name", "dtype"), [(GPT2, "auto"), (DISTILGPT2, "auto"), (SMOLLM2, "auto"), (SMOLLM2, "float32")]
+    ("name", "dtype"),
+    [
+        (GPT2, "auto"),
+        (DISTILGPT2, "auto"),
+        *(pytest.param(SMOLLM2, dtype, marks=pytest.mark.slow) for dtype in ("auto", "float32")),
+    ],
 )
 def test_real_models_are_bit_identical_decode_steps_included(name, dtype):
     folder = hub_folder(name)
@@ -127,11 +132,12 @@ def test_loading_leaves_the_checkpoint_and_the_random_state_alone(llama, tmp_pat
     assert {p.name: p.read_bytes() for p in folder.iterdir()} == {p.name: p.read_bytes() for p in llama.iterdir()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "dtype", "named_class"),
     [
         ("google-t5/t5-small", "auto", "T5ForConditionalGeneration"),
-        pytest.param("google-t5/t5-small", "float16", "T5ForConditionalGeneration", marks=pytest.mark.slow),
+        ("google-t5/t5-small", "float16", "T5ForConditionalGeneration"),
         ("google-bert/bert-base-uncased", "auto", "BertForMaskedLM"),
         ("google/vit-base-patch16-224", "auto", "ViTForImageClassification"),
         ("openai/whisper-tiny", "auto", "WhisperForConditionalGeneration"),

@@ -105,6 +105,7 @@ def test_the_plan_gives_places_reasons_slots_and_counts(cli):
         assert expected in text
 
 
+@pytest.mark.slow
 def test_the_plan_of_a_hub_model_downloads_no_weights(python, tmp_path):
     hub_folder(GPT2)
     result = python(

@@ -84,6 +84,7 @@ def mkdocs(python, project, options=f"chapter={CHAPTER}"):
     return python("-m", "mkdocs", "build", "--strict", "-f", project / "mkdocs.yml")
 
 
+@pytest.mark.slow
 def test_sphinx_embeds_from_a_nested_page_and_renders_once(python, project, browser, serve):
     result = sphinx(python, project)
     assert result.returncode == 0, result.stderr
@@ -97,6 +98,7 @@ def test_sphinx_embeds_from_a_nested_page_and_renders_once(python, project, brow
     assert "Cannot read the trace" in sphinx(python, project, target="gone.jsonl").stderr
 
 
+@pytest.mark.slow
 def test_mkdocs_embeds_from_a_nested_page_and_renders_once(python, project, browser, serve):
     result = mkdocs(python, project)
     assert result.returncode == 0, result.stderr

@@ -162,8 +162,8 @@ def test_a_rank_that_raises_ends_the_run_with_its_own_error(tmp_path):
     ("victim", "how", "message"),
     [
         ("rank", signal.SIGKILL, "was killed by SIGKILL"),
-        ("launcher", signal.SIGTERM, ""),
-        ("launcher", signal.SIGKILL, ""),
+        pytest.param("launcher", signal.SIGTERM, "", marks=pytest.mark.slow),
+        pytest.param("launcher", signal.SIGKILL, "", marks=pytest.mark.slow),
     ],
 )
 def test_a_killed_process_ends_the_run_and_leaves_no_other_behind(tmp_path, victim, how, message):
@@ -212,6 +212,7 @@ with tracereel.record("run.jsonl"):
 """
 
 
+@pytest.mark.slow
 def test_a_script_under_two_torchrun_agents_yields_one_merged_trace(tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
     with socket.create_server(("127.0.0.1", 0)) as probe:

@@ -1,7 +1,7 @@
 import pytest
 
 from simulator.trace.audit import audit, violations
-from tests.recordings import RECORDINGS
+from tests.recordings import RECORDINGS, cases
 from tests.trace import by_hand
 from tracereel import read
 
@@ -10,7 +10,7 @@ def test_a_sound_trace_passes(tmp_path):
     assert audit(by_hand.read(tmp_path).run()) == []
 
 
-@pytest.mark.parametrize("name", RECORDINGS)
+@pytest.mark.parametrize("name", cases(RECORDINGS))
 def test_real_runs_pass(recording, name):
     assert violations(audit(read(recording(name)).run())) == []
 

@@ -18,8 +18,8 @@ from tests.recordings import stop_mid_run
     ("how", "status", "name"),
     [
         (signal.SIGINT, "interrupted", "run.jsonl"),
-        (signal.SIGTERM, "interrupted", "run.jsonl"),
-        (signal.SIGKILL, "unfinished", "run.jsonl.gz"),
+        pytest.param(signal.SIGTERM, "interrupted", "run.jsonl", marks=pytest.mark.slow),
+        pytest.param(signal.SIGKILL, "unfinished", "run.jsonl.gz", marks=pytest.mark.slow),
     ],
 )
 def test_a_stopped_command_leaves_a_sound_trace(tmp_path, how, status, name):
