@@ -46,5 +46,12 @@ def chunked(tensor: Stored, count: int, dim: int) -> list[Stored]:
     return [Stored.whole(part.file, view) for view in part.view.chunk(count, dim)]
 
 
+def split(tensor: Stored, sizes: Sequence[int], dim: int) -> list[Stored]:
+    if sum(sizes) != tensor.shape[dim]:
+        raise ValueError(f"it is cut from a tensor of shape {list(tensor.shape)}, into lengths {list(sizes)}")
+    (part,) = tensor.parts
+    return [Stored.whole(part.file, view) for view in part.view.split_with_sizes(sizes, dim)]
+
+
 def _place(part: Part) -> list[slice]:
     return list(part.place or [_ALL] * part.view.ndim)

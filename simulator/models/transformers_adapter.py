@@ -26,7 +26,7 @@ from transformers.utils import logging
 
 from simulator.errors import InputError
 from simulator.models.checkpoint import Checkpoint, Stored
-from simulator.models.fusing import chunked, concatenated, stacked, transposed
+from simulator.models.fusing import chunked, concatenated, split, stacked, transposed
 from simulator.models.sources import Source
 
 
@@ -186,10 +186,11 @@ def _converted(model: PreTrainedModel, checkpoint: Checkpoint, expected: dict[st
     for name, by_pattern in to_fuse.items():
         converter = next(each for each in converters if by_pattern.keys() <= set(each.source_patterns))
         groups = [by_pattern[pattern] for pattern in converter.source_patterns if pattern in by_pattern]
+        targets = [name.replace(converter.target_patterns[0], each) for each in converter.target_patterns]
+        shapes = [tuple(expected.get(target, expected[name]).shape) for target in targets]
         try:
             for operation in converter.operations:
-                groups = _apply(operation, groups, len(converter.target_patterns), tuple(expected[name].shape))
-            targets = [name.replace(converter.target_patterns[0], each) for each in converter.target_patterns]
+                groups = _apply(operation, groups, shapes)
             found |= zip(targets, chain.from_iterable(groups), strict=True)
         except ValueError as error:
             raise InputError(
@@ -198,7 +199,7 @@ def _converted(model: PreTrainedModel, checkpoint: Checkpoint, expected: dict[st
     return found
 
 
-def _apply(operation: Any, groups: list[list[Stored]], targets: int, wanted: tuple[int, ...]) -> list[list[Stored]]:
+def _apply(operation: Any, groups: list[list[Stored]], wanted: list[tuple[int, ...]]) -> list[list[Stored]]:
     tensors = list(chain.from_iterable(groups))
     match type(operation).__name__:
         case "MergeModulelist":
@@ -206,9 +207,11 @@ def _apply(operation: Any, groups: list[list[Stored]], targets: int, wanted: tup
         case "Concatenate":
             return [[concatenated(tensors, operation.dim)]]
         case "Chunk" if len(tensors) == 1:
-            return [chunked(tensors[0], targets, operation.dim)]
+            return [chunked(tensors[0], len(wanted), operation.dim)]
+        case "Split" if len(tensors) == 1:
+            return [split(tensors[0], [shape[operation.dim] for shape in wanted], operation.dim)]
         case "Transpose" if len(tensors) == 1:
-            as_it_is = operation.check_dims and tensors[0].shape == wanted
+            as_it_is = operation.check_dims and tensors[0].shape == wanted[0]
             return [tensors if as_it_is else [transposed(tensors[0], operation.dim0, operation.dim1)]]
         case other:
             raise ValueError(f"it goes through {other} when loaded. Load it with from_pretrained, and use `offload`")
