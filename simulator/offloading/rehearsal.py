@@ -35,6 +35,8 @@ class _NoValues(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.aten._local_scalar_dense.default:
             return False if args[0].dtype == torch.bool else 0
+        if func is torch.ops.aten._grouped_mm.default:  # Experts. On the meta device, it takes only bfloat16.
+            return func(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **(kwargs or {})).to(args[0].dtype)
         return func(*args, **(kwargs or {}))
 
 
@@ -54,6 +56,10 @@ def rehearse(skeleton: Skeleton, arrangement: Arrangement, passes: int) -> Rehea
 def _count(engine: Engine, skeleton: Skeleton, passes: int, follow: bool) -> list[int]:
     model, copied = skeleton.model, []
     inputs: dict[str, Any] = sample_for(model, skeleton.source, None).inputs | decoder_start(model) if follow else {}
+    if follow and model.can_generate() and not model.config.is_encoder_decoder:
+        # As `generate` would call it: XLNet then runs each layer's parts twice.
+        prepare: Any = model.prepare_inputs_for_generation
+        inputs = prepare(**inputs, use_cache=model.generation_config.use_cache is not False)
 
     def declared_order() -> None:
         for layer in engine.structure.layers:

@@ -79,7 +79,8 @@ def _token_ids(model: PreTrainedModel, source: Source, prompt: str, new_tokens: 
         raise InputError("The prompt is not valid UTF-8. Check the terminal's encoding.") from None
     with quiet_transformers():
         ids: torch.Tensor = tokenizer(prompt, return_tensors="pt").input_ids
-    length, limit = ids.shape[1], getattr(model.config, "max_position_embeddings", None)
+    # XLNet says -1 for no limit.
+    length, limit = ids.shape[1], getattr(model.config, "max_position_embeddings", None) or -1
     if length == 0:
         raise InputError("The prompt is empty. Give --prompt some text to continue.")
     if (largest := int(ids.max())) >= (rows := len(model.get_input_embeddings().get_parameter("weight"))):
@@ -87,10 +88,7 @@ def _token_ids(model: PreTrainedModel, source: Source, prompt: str, new_tokens: 
             f"The prompt has token {largest}, but {name} has embeddings for only {rows}. "
             "Its tokenizer and its weights do not belong together."
         )
-    if (
-        limit is not None
-        and (max(length, new_tokens) if model.config.is_encoder_decoder else length + new_tokens) > limit
-    ):
+    if 0 < limit < (max(length, new_tokens) if model.config.is_encoder_decoder else length + new_tokens):
         more = f" and {new_tokens} more were asked for" * bool(new_tokens)
         raise InputError(
             f"{name} handles {limit} tokens, but the prompt has {length}{more}. Shorten --prompt or lower --tokens."

@@ -92,6 +92,31 @@ def test_the_plan_follows_models_that_do_not_run_each_layer_once(cli, tmp_path, 
     check_plan(cli, tmp_path, hub_folder(name), "--cpu", 0)
 
 
+@pytest.mark.parametrize(
+    "config",
+    [
+        transformers.XLNetConfig(vocab_size=256, d_model=32, n_layer=3, n_head=2, d_inner=64, eos_token_id=None),
+        transformers.MiniMaxM2Config(
+            vocab_size=256,
+            hidden_size=32,
+            intermediate_size=32,
+            num_hidden_layers=3,
+            num_attention_heads=2,
+            num_key_value_heads=1,
+            head_dim=16,
+            num_local_experts=4,
+            num_experts_per_tok=2,
+            bos_token_id=None,
+            eos_token_id=None,
+        ),
+    ],
+    ids=lambda config: config.model_type,
+)
+def test_the_plan_follows_two_streams_and_float32_experts(cli, tmp_path, config):
+    folder = save_model(tmp_path / "model", config)
+    check_plan(cli, tmp_path, folder, "--gpu", smallest(folder))
+
+
 def test_the_plan_gives_places_reasons_slots_and_counts(cli):
     text = " ".join(cli("plan", hub_folder(GPT2), "--gpu", "256MB", "--cpu", "128MB").stdout.split())
     for expected in (
