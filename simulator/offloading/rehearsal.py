@@ -1,25 +1,28 @@
 """Finds the bytes that each pass will copy, by running the real engine on a device that has shapes and no values."""
 
 import warnings
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from typing import Any
+from itertools import pairwise
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch import nn
 
 from simulator.devices.base import Copies, Mark
 from simulator.devices.emulated import EmulatedGpu
 from simulator.models.skeleton import Skeleton
-from simulator.models.transformers_adapter import quiet_transformers
 from simulator.offloading.arrangement import Arrangement
 from simulator.offloading.engine import Engine
-from simulator.offloading.samples import decoder_start, sample_for
+from simulator.offloading.guesswork import Guesswork
+from simulator.offloading.loading import start
+from simulator.offloading.samples import sample_for
+from simulator.offloading.trial import Trial
 
 
 @dataclass(frozen=True)
 class Rehearsal:
     copied: list[int]  # in each pass
-    followed_the_model: bool  # False if its forward needs values, so that the declared order of layers was assumed
+    doubt: str | None = None  # why a run may copy something else
 
 
 class _Stage(EmulatedGpu):
@@ -29,57 +32,57 @@ class _Stage(EmulatedGpu):
         return 0, 0
 
 
-class _NoValues(TorchDispatchMode):
-    """transformers looks at its masks to pick a kernel, which does not change the order of the layers."""
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.ops.aten._local_scalar_dense.default:
-            return False if args[0].dtype == torch.bool else 0
-        if func is torch.ops.aten._grouped_mm.default:  # Experts. On the meta device, it takes only bfloat16.
-            return func(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **(kwargs or {})).to(args[0].dtype)
-        return func(*args, **(kwargs or {}))
-
-
 def rehearse(skeleton: Skeleton, arrangement: Arrangement, passes: int) -> Rehearsal:
     """Uses the skeleton up."""
-    staged = replace(arrangement, options=replace(arrangement.options, device=_Stage()))
-    engine = staged.start(skeleton.checkpoint.file_sizes, {})
-    with quiet_transformers(), torch.no_grad(), warnings.catch_warnings(action="ignore"):
+    engine = start(skeleton, replace(arrangement, options=replace(arrangement.options, device=_Stage())))
+    if not arrangement.plan.gpu_slot:
+        return Rehearsal([0] * passes)
+    # `generate` makes its first tokens on the device of the first parameter, and they need values.
+    skeleton.model.register_parameter("_on_cpu", nn.Parameter(torch.empty(0, dtype=skeleton.model.dtype), False))
+    with warnings.catch_warnings(action="ignore"):
         try:
-            with _NoValues():  # type: ignore[no-untyped-call]
-                return Rehearsal(_count(engine, skeleton, passes, follow=True), True)
-        except Exception:  # Any model's code may need values, and fail in its own way.
-            engine.tiers.preload()
-            return Rehearsal(_count(engine, skeleton, passes, follow=False), False)
+            with Guesswork():
+                copied, route = _perform(skeleton, engine, passes)
+                _, other_route = _perform(skeleton, engine, 2)
+        except Exception:  # Any model's code may fail in its own way, or want inputs that we cannot make.
+            return Rehearsal(
+                _each_layer_once(engine, passes, skeleton.model.can_generate()),
+                "This model cannot be followed without its weights, so each layer is assumed to run once.",
+            )
+    if route[: len(other_route)] != other_route:
+        return Rehearsal(copied, "This model chooses its layers by its input, so the bytes copied are one example.")
+    return Rehearsal(copied)
 
 
-def _count(engine: Engine, skeleton: Skeleton, passes: int, follow: bool) -> list[int]:
-    model, copied = skeleton.model, []
-    inputs: dict[str, Any] = sample_for(model, skeleton.source, None).inputs | decoder_start(model) if follow else {}
-    if follow and model.can_generate() and not model.config.is_encoder_decoder:
-        # As `generate` would call it: XLNet then runs each layer's parts twice.
-        prepare: Any = model.prepare_inputs_for_generation
-        inputs = prepare(**inputs, use_cache=model.generation_config.use_cache is not False)
+def _perform(skeleton: Skeleton, engine: Engine, passes: int) -> tuple[list[int], list[object]]:
+    """Runs what `tracereel offload` would. Returns each pass's bytes, and the layers and units in order of use."""
+    model, totals, route = skeleton.model, [engine.tiers.bytes_needed], list[object]()
+    if model.can_generate():
+        # A guessed token must not end the text.
+        model.generation_config.update(min_new_tokens=passes, stop_strings=None, max_time=None)
 
+    def after_pass() -> None:
+        totals.append(engine.tiers.bytes_needed)
+        route.extend(engine.tiers.order.rest_of_pass())
+
+    with ExitStack() as hooks:
+        for layer in engine.structure.layers:
+            hooks.enter_context(layer.module.register_forward_pre_hook(lambda module, args: route.append(module)))
+        trial = Trial(sample_for(model, skeleton.source, None), passes, model.can_generate(), tokenizer=None)
+        trial.run(model, torch.device("cpu"), after_pass, keep=False)
+    return [totals[index + 1] - totals[index] for index in range(passes)], route
+
+
+def _each_layer_once(engine: Engine, passes: int, generates: bool) -> list[int]:
     def declared_order() -> None:
         for layer in engine.structure.layers:
             engine.run_layer(layer, lambda: None)
 
-    def one_pass() -> None:
-        before = engine.tiers.bytes_needed
-        output = model(**inputs) if follow else engine.run_step(declared_order)
-        if follow and model.can_generate() and model.config.is_encoder_decoder:
-            inputs.pop(model.main_input_name, None)
-            inputs["encoder_outputs"] = (output.encoder_last_hidden_state,)
-            inputs["past_key_values"] = output.past_key_values
-        copied.append(engine.tiers.bytes_needed - before)
-
-    if not model.can_generate():
+    engine.tiers.preload()
+    totals = [engine.tiers.bytes_needed]
+    with torch.no_grad(), engine.session() if generates else ExitStack():
+        engine.passes_to_come = passes * generates
         for _ in range(passes):
-            one_pass()
-        return copied
-    with engine.session():
-        engine.passes_to_come = passes
-        for _ in range(passes):
-            one_pass()
-    return copied
+            engine.run_step(declared_order)
+            totals.append(engine.tiers.bytes_needed)
+    return [after - before for before, after in pairwise(totals)]

@@ -23,10 +23,10 @@ class Sample:
 
 
 def sample_for(model: PreTrainedModel, source: Source, prompt: str | None, new_tokens: int = 0) -> Sample:
-    """Without a `prompt`, a text model gets two arbitrary tokens, which needs no tokenizer."""
+    """Without a `prompt`, a text model gets eight arbitrary tokens, which needs no tokenizer."""
     kind, config = model.main_input_name, model.config
     if kind == "input_ids":
-        ids = torch.ones(1, 2, dtype=torch.long) if prompt is None else _token_ids(model, source, prompt, new_tokens)
+        ids = torch.ones(1, 8, dtype=torch.long) if prompt is None else _token_ids(model, source, prompt, new_tokens)
         masked = "attention_mask" in inspect.signature(model.forward).parameters
         return Sample({kind: ids} | ({"attention_mask": torch.ones_like(ids)} if masked else {}), "text")
     if kind == "pixel_values":

@@ -42,8 +42,8 @@ def plan(
     figures = skeleton.settings | _figures(arrangement)
     rehearsal = rehearse(skeleton, arrangement, _PASSES)
     figures |= {"bytes_copied_per_pass": rehearsal.copied[-1], "bytes_copied_in_first_passes": rehearsal.copied}
-    if not rehearsal.followed_the_model:
-        complain("warning", "This model cannot be followed without values, so each layer is assumed to run once.")
+    if rehearsal.doubt:
+        complain("warning", rehearsal.doubt)
     if as_json:
         print(json.dumps(figures, indent=2))
     else:

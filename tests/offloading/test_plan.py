@@ -1,0 +1,180 @@
+"""`tracereel plan` says what a run then does."""
+
+import json
+import os
+
+import pytest
+import transformers
+
+import tracereel
+from simulator.offloading.planner import POLICIES
+from simulator.trace.events import Copy
+from tests.models import GPT2, hub_folder, save_model, smallest
+
+
+def streamed(path):
+    return [copy for copy in tracereel.read(path).run().select(Copy) if copy.dst == "gpu" and copy.reason != "place"]
+
+
+def check_plan(cli, tmp_path, model, *options):
+    planned = cli("plan", model, "--json", *options)
+    assert "warning" not in planned.stderr
+    result = cli("offload", model, "--tokens", 6, *options)
+    assert result.returncode == 0, result.stderr
+    passes = len([event for event in tracereel.read(tmp_path / "run.jsonl").events if event.type == "step"])
+    figures = json.loads(planned.stdout)
+    assert (
+        sum(figures["bytes_copied_in_first_passes"][:passes])
+        == sum(copy.bytes for copy in streamed(tmp_path / "run.jsonl"))
+        > 0
+    )
+    return figures
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+@pytest.mark.parametrize("options", [[], ["--prefetch", 2], ["--gpu", "1.2MB", "--prefetch", 1]])
+def test_the_plans_byte_count_is_what_a_run_records(cli, tmp_path, policy, options):
+    check_plan(cli, tmp_path, "toy", "--policy", policy, *options)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "google-t5/t5-small",
+        *(
+            pytest.param(name, marks=pytest.mark.slow)
+            for name in (
+                "google-bert/bert-base-uncased",
+                "google/vit-base-patch16-224",
+                "openai/whisper-tiny",
+                "microsoft/resnet-50",
+            )
+        ),
+    ],
+)
+def test_the_plan_follows_models_that_do_not_run_each_layer_once(cli, tmp_path, name):
+    check_plan(cli, tmp_path, hub_folder(name), "--cpu", 0)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        transformers.XLNetConfig(vocab_size=256, d_model=32, n_layer=3, n_head=2, d_inner=64, eos_token_id=None),
+        transformers.MiniMaxM2Config(
+            vocab_size=256,
+            hidden_size=32,
+            intermediate_size=32,
+            num_hidden_layers=3,
+            num_attention_heads=2,
+            num_key_value_heads=1,
+            head_dim=16,
+            num_local_experts=4,
+            num_experts_per_tok=2,
+            bos_token_id=None,
+            eos_token_id=None,
+        ),
+    ],
+    ids=lambda config: config.model_type,
+)
+def test_the_plan_follows_two_streams_and_float32_experts(cli, tmp_path, config):
+    folder = save_model(tmp_path / "model", config)
+    check_plan(cli, tmp_path, folder, "--gpu", smallest(folder))
+
+
+def test_the_plan_gives_places_reasons_slots_and_counts(cli):
+    text = " ".join(cli("plan", hub_folder(GPT2), "--gpu", "256MB", "--cpu", "128MB").stdout.split())
+    for expected in (
+        "transformer.wte 154 MB gpu shared by 2 layers",
+        "transformer.h.2–4 28 MB cpu no room on the GPU",
+        "28 MB of slots on the GPU, 28 MB of staging",
+        "124,439,808, of which 124,439,808 trainable",
+        "(154389504 bytes)",
+        "284 MB per pass (283514880 bytes)",
+    ):
+        assert expected in text
+
+
+@pytest.mark.slow
+def test_the_plan_of_a_hub_model_downloads_no_weights(python, tmp_path):
+    hub_folder(GPT2)
+    result = python(
+        "-m", "tracereel", "plan", GPT2, "--gpu", "256MB", "--json", env=os.environ | {"HF_HUB_CACHE": str(tmp_path)}
+    )
+    assert json.loads(result.stdout)["bytes_copied_per_pass"] == 283514880
+    assert not list(tmp_path.rglob("*.safetensors"))
+
+
+def test_the_plan_knows_that_cross_attention_is_cached_and_marian_computes_its_positions(cli, tmp_path):
+    sizes = {
+        f"{side}_{name}": size
+        for side in ("encoder", "decoder")
+        for name, size in (("layers", 2), ("ffn_dim", 32), ("attention_heads", 2))
+    }
+    config = transformers.MarianConfig(
+        vocab_size=256,
+        d_model=16,
+        max_position_embeddings=64,
+        pad_token_id=0,
+        decoder_start_token_id=0,
+        forced_eos_token_id=None,
+        **sizes,
+    )
+    folder = save_model(tmp_path / "marian", config, transformers.AutoModelForSeq2SeqLM)
+    assert cli("offload", folder, "--check", "--tokens", 2).returncode == 0
+    folder = save_model(
+        tmp_path / "bart",
+        transformers.BartConfig.from_dict(config.to_diff_dict() | {"model_type": "bart"}),
+        transformers.AutoModelForSeq2SeqLM,
+    )
+    check_plan(cli, tmp_path, folder, "--gpu", smallest(folder))
+
+
+def save_tiny(folder, model_type, **sizes):
+    config = transformers.AutoConfig.for_model(
+        model_type, vocab_size=256, pad_token_id=0, bos_token_id=1, eos_token_id=None, decoder_start_token_id=0, **sizes
+    )
+    seq2seq = config.is_encoder_decoder
+    return save_model(
+        folder, config, transformers.AutoModelForSeq2SeqLM if seq2seq else transformers.AutoModelForCausalLM
+    )
+
+
+def both_sides(**sizes):
+    return {name.replace("side", side): size for side in ("encoder", "decoder") for name, size in sizes.items()}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "sizes"),
+    [
+        # Reads how many tokens each expert was given.
+        ("jetmoe", {"hidden_size": 32, "num_hidden_layers": 3, "kv_channels": 4, "intermediate_size": 32}),
+        # Reads its attention mask.
+        pytest.param(
+            "led",
+            {"d_model": 32, "attention_window": 4, **both_sides(side_layers=2, side_ffn_dim=32)},
+            marks=pytest.mark.slow,
+        ),
+        # Checks its positions.
+        pytest.param(
+            "prophetnet", {"hidden_size": 32, **both_sides(num_side_layers=2, side_ffn_dim=32)}, marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_the_plan_follows_models_whose_code_reads_values(cli, tmp_path, model_type, sizes):
+    folder = save_tiny(tmp_path / "model", model_type, **sizes)
+    check_plan(cli, tmp_path, folder, "--gpu", smallest(folder))
+
+
+def test_the_plan_warns_only_if_the_input_chooses_between_units(cli, tmp_path):
+    sizes = both_sides(num_sparse_side_layers=1) | {"num_layers": 2, "num_decoder_layers": 2, "num_experts": 4}
+    folder = save_tiny(tmp_path / "model", "switch_transformers", d_model=32, d_ff=32, d_kv=4, num_heads=2, **sizes)
+    check_plan(cli, tmp_path, folder)  # Each block travels whole, with all its experts.
+    assert "chooses its layers by its input" in cli("plan", folder, "--gpu", smallest(folder)).stderr
+
+
+def test_the_plan_of_a_model_that_takes_other_inputs_counts_each_layer_once(cli, tmp_path):
+    config = transformers.PatchTSTConfig(d_model=16, ffn_dim=16, num_attention_heads=2)
+    result = cli("plan", save_model(tmp_path / "model", config, transformers.AutoModel), "--json")
+    assert "each layer is assumed to run once" in result.stderr
+    figures = json.loads(result.stdout)
+    assert figures["bytes_copied_per_pass"] == sum(u["bytes"] for u in figures["units"] if u["tier"] != "gpu") > 0
