@@ -11,6 +11,7 @@ from torch import nn
 from simulator.devices.base import Copies, Mark
 from simulator.devices.emulated import EmulatedGpu
 from simulator.models.skeleton import Skeleton
+from simulator.models.transformers_adapter import quiet_transformers
 from simulator.offloading.arrangement import Arrangement
 from simulator.offloading.engine import Engine
 from simulator.offloading.guesswork import Guesswork
@@ -39,7 +40,7 @@ def rehearse(skeleton: Skeleton, arrangement: Arrangement, passes: int) -> Rehea
         return Rehearsal([0] * passes)
     # `generate` makes its first tokens on the device of the first parameter, and they need values.
     skeleton.model.register_parameter("_on_cpu", nn.Parameter(torch.empty(0, dtype=skeleton.model.dtype), False))
-    with warnings.catch_warnings(action="ignore"):
+    with quiet_transformers(), warnings.catch_warnings(action="ignore"):
         try:
             with Guesswork():
                 copied, route = _perform(skeleton, engine, passes)
