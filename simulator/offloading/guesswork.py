@@ -17,14 +17,15 @@ _MOST_ELEMENTS = 2**20
 
 
 class Guesswork(TorchDispatchMode):
-    """What needs no weight, such as masks and positions, is computed. Where it meets a weight, the result is random.
+    """What needs no weight, such as masks and positions, is computed. Where it meets a weight, the result is a guess.
 
     What follows from those guesses is computed again, and so is consistent: each token has its experts, say.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, varied: bool) -> None:
+        """Guesses are random if `varied`, and otherwise all alike."""
         super().__init__()  # type: ignore[no-untyped-call]
-        self._random = torch.Generator().manual_seed(0)
+        self._random, self._spread = torch.Generator().manual_seed(0), float(varied)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -51,7 +52,7 @@ class Guesswork(TorchDispatchMode):
             # NumPy's zeros take no memory until they are written to.
             return layout.on(torch.from_numpy(np.zeros(layout.end, np.uint8)).untyped_storage())
         guess = torch.zeros_like(like, device=_CPU)
-        return guess.normal_(generator=self._random) if guess.is_floating_point() else guess
+        return guess.normal_(1, self._spread, generator=self._random) if guess.is_floating_point() else guess
 
 
 def _has_values(tensor: torch.Tensor) -> bool:

@@ -42,8 +42,10 @@ def rehearse(skeleton: Skeleton, arrangement: Arrangement, passes: int) -> Rehea
     skeleton.model.register_parameter("_on_cpu", nn.Parameter(torch.empty(0, dtype=skeleton.model.dtype), False))
     with quiet_transformers(), warnings.catch_warnings(action="ignore"):
         try:
-            with Guesswork():
+            with Guesswork(varied=True):
                 copied, route = _perform(skeleton, engine, passes)
+            # Varied tokens spread over the experts, and like ones all choose the same.
+            with Guesswork(varied=False):
                 _, other_route = _perform(skeleton, engine, 2)
         except Exception:  # Any model's code may fail in its own way, or want inputs that we cannot make.
             return Rehearsal(

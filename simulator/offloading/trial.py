@@ -13,6 +13,8 @@ from simulator.models.transformers_adapter import first_line, quiet_transformers
 from simulator.offloading.samples import Sample, decoder_start, sample_for
 from simulator.offloading.tokens import find_tokenizer
 
+_GREEDY = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1}
+
 
 @dataclass(frozen=True)
 class Trial:
@@ -42,9 +44,7 @@ class Trial:
         try:
             with quiet_transformers(), torch.no_grad(), model.register_forward_hook(note):
                 if self.generates:
-                    model.generate(
-                        **inputs, max_new_tokens=self.steps, do_sample=False, num_beams=1, **self._options(model)
-                    )
+                    model.generate(**inputs, max_new_tokens=self.steps, **_GREEDY, **self._options(model))
                 for _ in range(0 if self.generates else self.steps):
                     model(**inputs, **{name: ids.to(device) for name, ids in decoder_start(model).items()})
         except (ValueError, TypeError, IndexError) as error:

@@ -166,10 +166,18 @@ def test_the_plan_follows_models_whose_code_reads_values(cli, tmp_path, model_ty
 
 
 def test_the_plan_warns_only_if_the_input_chooses_between_units(cli, tmp_path):
-    sizes = both_sides(num_sparse_side_layers=1) | {"num_layers": 2, "num_decoder_layers": 2, "num_experts": 4}
-    folder = save_tiny(tmp_path / "model", "switch_transformers", d_model=32, d_ff=32, d_kv=4, num_heads=2, **sizes)
-    check_plan(cli, tmp_path, folder)  # Each block travels whole, with all its experts.
+    # So few experts that random tokens would reach them all.
+    sizes = {"num_experts": 2, "num_sparse_encoder_layers": 1, "num_sparse_decoder_layers": 0}
+    sizes |= {"num_layers": 2, "num_decoder_layers": 1}
+    folder = save_tiny(tmp_path / "model", "switch_transformers", d_model=32, d_ff=128, d_kv=4, num_heads=2, **sizes)
+    check_plan(cli, tmp_path, folder, "--gpu", "80%")  # Each block travels whole, with all its experts.
     assert "chooses its layers by its input" in cli("plan", folder, "--gpu", smallest(folder)).stderr
+
+
+def test_a_model_that_is_set_to_sample_several_texts_is_planned_and_run_greedily(cli, tmp_path):
+    folder = save_tiny(tmp_path / "model", "gpt2", n_embd=16, n_layer=3, n_head=2, n_positions=64)
+    transformers.GenerationConfig(do_sample=True, num_return_sequences=2).save_pretrained(folder)
+    check_plan(cli, tmp_path, folder)
 
 
 def test_the_plan_of_a_model_that_takes_other_inputs_counts_each_layer_once(cli, tmp_path):
