@@ -8,12 +8,22 @@ import transformers
 
 import tracereel
 from simulator.offloading.planner import POLICIES
-from simulator.trace.events import Copy
 from tests.models import GPT2, hub_folder, save_model, smallest
+from tests.offloading.copies import streamed
 
 
-def streamed(path):
-    return [copy for copy in tracereel.read(path).run().select(Copy) if copy.dst == "gpu" and copy.reason != "place"]
+def save_tiny(folder, model_type, **sizes):
+    config = transformers.AutoConfig.for_model(
+        model_type, vocab_size=256, pad_token_id=0, bos_token_id=1, eos_token_id=None, decoder_start_token_id=0, **sizes
+    )
+    seq2seq = config.is_encoder_decoder
+    return save_model(
+        folder, config, transformers.AutoModelForSeq2SeqLM if seq2seq else transformers.AutoModelForCausalLM
+    )
+
+
+def both_sides(**sizes):
+    return {name.replace("side", side): size for side in ("encoder", "decoder") for name, size in sizes.items()}
 
 
 def check_plan(cli, tmp_path, model, *options):
@@ -105,11 +115,6 @@ def test_the_plan_of_a_hub_model_downloads_no_weights(python, tmp_path):
 
 
 def test_the_plan_knows_that_cross_attention_is_cached_and_marian_computes_its_positions(cli, tmp_path):
-    sizes = {
-        f"{side}_{name}": size
-        for side in ("encoder", "decoder")
-        for name, size in (("layers", 2), ("ffn_dim", 32), ("attention_heads", 2))
-    }
     config = transformers.MarianConfig(
         vocab_size=256,
         d_model=16,
@@ -117,7 +122,7 @@ def test_the_plan_knows_that_cross_attention_is_cached_and_marian_computes_its_p
         pad_token_id=0,
         decoder_start_token_id=0,
         forced_eos_token_id=None,
-        **sizes,
+        **both_sides(side_layers=2, side_ffn_dim=32, side_attention_heads=2),
     )
     folder = save_model(tmp_path / "marian", config, transformers.AutoModelForSeq2SeqLM)
     assert cli("offload", folder, "--check", "--tokens", 2).returncode == 0
@@ -127,20 +132,6 @@ def test_the_plan_knows_that_cross_attention_is_cached_and_marian_computes_its_p
         transformers.AutoModelForSeq2SeqLM,
     )
     check_plan(cli, tmp_path, folder, "--gpu", smallest(folder))
-
-
-def save_tiny(folder, model_type, **sizes):
-    config = transformers.AutoConfig.for_model(
-        model_type, vocab_size=256, pad_token_id=0, bos_token_id=1, eos_token_id=None, decoder_start_token_id=0, **sizes
-    )
-    seq2seq = config.is_encoder_decoder
-    return save_model(
-        folder, config, transformers.AutoModelForSeq2SeqLM if seq2seq else transformers.AutoModelForCausalLM
-    )
-
-
-def both_sides(**sizes):
-    return {name.replace("side", side): size for side in ("encoder", "decoder") for name, size in sizes.items()}
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,9 @@ from hypothesis import strategies as st
 import tracereel
 from simulator.offloading.cache import Cache, Order
 from simulator.offloading.planner import POLICIES
-from simulator.trace.events import Compute, Copy
+from simulator.trace.events import Compute
 from tests.models import ids
+from tests.offloading.copies import streamed
 
 
 def misses(policy, sequence, room):
@@ -48,7 +49,6 @@ def test_lru_is_the_textbooks_and_farthest_cannot_be_beaten(sequence, room):
 def test_prefetched_copies_overlap_compute_and_never_beat_the_paced_link(tmp_path, policy):
     with tracereel.record(tmp_path / "run.jsonl"), torch.no_grad():
         tracereel.load("toy", policy=policy, link="500MB/s")(ids(150))
-    run = tracereel.read(tmp_path / "run.jsonl").run()
-    copies, computes = [c for c in run.select(Copy) if c.dst == "gpu" and c.reason != "place"], run.select(Compute)
+    copies, computes = streamed(tmp_path / "run.jsonl"), tracereel.read(tmp_path / "run.jsonl").run().select(Compute)
     assert all(copy.dur >= copy.bytes * 2 for copy in copies)
     assert any(copy.reason == "prefetch" and copy.t < c.end and c.t < copy.end for copy in copies for c in computes)
