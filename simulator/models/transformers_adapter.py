@@ -1,10 +1,9 @@
-"""Builds a model's skeleton and matches checkpoint keys to it. All use of transformers' internals is here."""
+"""Builds a model's skeleton and matches checkpoint keys to it. All imports of transformers' internals are here."""
 
 import copy
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import chain
 from typing import Any
 
 import torch
@@ -26,7 +25,7 @@ from transformers.utils import logging
 
 from simulator.errors import InputError
 from simulator.models.checkpoint import Checkpoint, Stored
-from simulator.models.fusing import chunked, concatenated, split, stacked, transposed
+from simulator.models.conversions import Conversion
 from simulator.models.sources import Source
 
 
@@ -165,8 +164,9 @@ def _position_table(model: PreTrainedModel, name: str) -> torch.Tensor:
 
 
 def _same_values(a: Stored, b: Stored) -> bool:
-    x, y = a.parts[0].view, b.parts[0].view
-    return (a.shape, a.dtype) == (b.shape, b.dtype) and (x.is_meta or torch.equal(x, y))
+    return (a.shape, a.dtype, len(a.parts)) == (b.shape, b.dtype, len(b.parts)) and all(
+        x.view.is_meta or torch.equal(x.view, y.view) for x, y in zip(a.parts, b.parts, strict=True)
+    )
 
 
 def _converted(model: PreTrainedModel, checkpoint: Checkpoint, expected: dict[str, Any]) -> dict[str, Stored]:
@@ -185,33 +185,12 @@ def _converted(model: PreTrainedModel, checkpoint: Checkpoint, expected: dict[st
             to_fuse.setdefault(name, {}).setdefault(pattern, []).append(checkpoint.tensors[key])
     for name, by_pattern in to_fuse.items():
         converter = next(each for each in converters if by_pattern.keys() <= set(each.source_patterns))
-        groups = [by_pattern[pattern] for pattern in converter.source_patterns if pattern in by_pattern]
         targets = [name.replace(converter.target_patterns[0], each) for each in converter.target_patterns]
         shapes = [tuple(expected.get(target, expected[name]).shape) for target in targets]
         try:
-            for operation in converter.operations:
-                groups = _apply(operation, groups, shapes)
-            found |= zip(targets, chain.from_iterable(groups), strict=True)
+            found |= zip(targets, Conversion(converter, model.config, shapes).apply(by_pattern), strict=True)
         except ValueError as error:
             raise InputError(
                 f"{name} of {type(model).__name__} cannot be streamed from this checkpoint: {error}."
             ) from None
     return found
-
-
-def _apply(operation: Any, groups: list[list[Stored]], wanted: list[tuple[int, ...]]) -> list[list[Stored]]:
-    tensors = list(chain.from_iterable(groups))
-    match type(operation).__name__:
-        case "MergeModulelist":
-            return [[stacked(group, operation.dim)] for group in groups]
-        case "Concatenate":
-            return [[concatenated(tensors, operation.dim)]]
-        case "Chunk" if len(tensors) == 1:
-            return [chunked(tensors[0], len(wanted), operation.dim)]
-        case "Split" if len(tensors) == 1:
-            return [split(tensors[0], [shape[operation.dim] for shape in wanted], operation.dim)]
-        case "Transpose" if len(tensors) == 1:
-            as_it_is = operation.check_dims and tensors[0].shape == wanted[0]
-            return [tensors if as_it_is else [transposed(tensors[0], operation.dim0, operation.dim1)]]
-        case other:
-            raise ValueError(f"it goes through {other} when loaded. Load it with from_pretrained, and use `offload`")
