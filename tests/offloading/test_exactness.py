@@ -86,6 +86,27 @@ def test_other_families_with_odd_sizes_at_the_smallest_budget(tmp_path, config):
         assert torch.equal(decode_logits(tracereel.load(folder, gpu=gpu)), expected)
 
 
+def save_mimi(folder, causal):
+    """Its convolutions keep their paddings in plain attributes, and read them only if they are not causal."""
+    sizes = {
+        "hidden_size": 32,
+        "num_filters": 4,
+        "num_hidden_layers": 1,
+        "intermediate_size": 32,
+        "upsample_groups": 32,
+    }
+    config = transformers.MimiConfig(**sizes, num_quantizers=2, codebook_size=16, use_causal_conv=causal)
+    return save_model(folder, config, transformers.AutoModel)
+
+
+def test_a_tensor_that_loading_leaves_without_values_is_refused_only_when_used(tmp_path):
+    folder, sound = save_mimi(tmp_path / "causal", True), torch.linspace(0, 900, 4000).sin().view(1, 1, -1)
+    expected = reference(folder, transformers.AutoModel)(sound).audio_values
+    assert torch.equal(tracereel.load(folder, gpu=smallest(folder))(sound).audio_values, expected)
+    with pytest.raises(tracereel.TracereelError, match=r"layers\.0\.padding_right, which is neither stored"):
+        tracereel.load(save_mimi(tmp_path / "centred", False))(sound)
+
+
 def test_auto_class_chooses_the_head(llama):
     model = tracereel.load(llama, auto_class=transformers.AutoModel)
     assert torch.equal(model(ids())[0], reference(llama, transformers.AutoModel)(ids())[0])
