@@ -24,6 +24,8 @@ INKLING = EXPERTS | {
     "unpadded_vocab_size": 120,
 }
 FAMILIES = {
+    # Its file holds the queries, keys and values as one tensor, of unequal parts.
+    "param2moe": EXPERTS | {"num_key_value_heads": 1, "head_dim": 16, "n_routed_experts": 8, "pad_token_id": None},
     "kimi_k25": {"text_config": LATENT, "vision_config": SIZES, "projection_hidden_size": 32},
     "mistral_large4": {"text_config": LATENT | {"index_n_heads": 2}, "vision_config": SIZES | {"head_dim": 16}},
     "ernie4_5_vl_moe": {
@@ -53,6 +55,8 @@ FAMILIES = {
 
 
 def save_family(folder, model_type):
+    if model_type not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"transformers {transformers.__version__} has no {model_type}")
     config = transformers.AutoConfig.for_model(model_type, **FAMILIES[model_type])
     multimodal = "vision_config" in FAMILIES[model_type]
     auto_class = transformers.AutoModelForImageTextToText if multimodal else transformers.AutoModelForCausalLM

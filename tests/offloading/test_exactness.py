@@ -63,18 +63,6 @@ def test_a_sharded_checkpoint_in_each_dtype(llama, dtype, cpu):
         transformers.MixtralConfig(
             **SMALL | {"hidden_size": 32}, intermediate_size=48, num_key_value_heads=1, num_local_experts=12
         ),
-        # Its file holds the queries, keys and values as one tensor, of unequal parts.
-        transformers.AutoConfig.for_model(
-            "param2moe",
-            **SMALL | {"hidden_size": 32},
-            intermediate_size=48,
-            moe_intermediate_size=16,
-            num_key_value_heads=1,
-            head_dim=16,
-            n_routed_experts=8,
-            eos_token_id=None,
-            pad_token_id=None,
-        ),
         transformers.RwkvConfig(vocab_size=257, hidden_size=36, num_hidden_layers=3, rescale_every=0),
     ],
     ids=lambda config: config.model_type,
