@@ -46,8 +46,9 @@ class Stored:
         return self.parts[0].view.dtype
 
     def problem(self, name: str, wanted: torch.Tensor) -> str | None:
-        if wanted.is_floating_point() and wanted.itemsize > 1 and self.dtype.itemsize == 1 and self.dtype != torch.bool:
-            kind = str(self.dtype).removeprefix("torch.")
+        narrow = [part.view.dtype for part in self.parts if part.view.itemsize == 1 and part.view.dtype != torch.bool]
+        if narrow and wanted.is_floating_point() and wanted.itemsize > 1:
+            kind = str(narrow[0]).removeprefix("torch.")
             raise InputError(
                 f"{name} is stored as {kind}: a quantised checkpoint cannot be offloaded. Use the unquantised one."
             )

@@ -95,6 +95,12 @@ def test_a_tensor_that_cannot_be_converted_is_named(tmp_path, model_type, ending
         tracereel.load(tmp_path)
 
 
+def test_a_fused_tensor_with_one_quantised_part_is_refused():
+    parts = [Stored.whole("", torch.zeros(2, 2, dtype=dtype)) for dtype in (torch.float32, torch.int8)]
+    with pytest.raises(tracereel.TracereelError, match="experts is stored as int8"):
+        fusing.concatenated(parts, 0).problem("experts", torch.empty(4, 2))
+
+
 @pytest.mark.parametrize("seed", range(30))
 def test_any_chain_of_cuts_and_joins_equals_torchs(seed):
     rng, expected = random.Random(seed), torch.arange(4 * 6 * 8.0).view(4, 6, 8)
