@@ -157,6 +157,16 @@ def match_checkpoint(model: PreTrainedModel, checkpoint: Checkpoint) -> dict[str
     return found
 
 
+def adopt_stored_strides(model: PreTrainedModel, checkpoint: Checkpoint, found: dict[str, Stored]) -> None:
+    """`from_pretrained` keeps the strides that a `.bin` file has, and they change the kernels chosen."""
+    unconverted = set(checkpoint.tensors.values())
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if name in found and found[name] in unconverted and tensor.is_meta:
+            view = found[name].parts[0].view
+            if view.shape == tensor.shape and view.stride() != tensor.stride():
+                tensor.data = torch.empty_like(view, dtype=tensor.dtype, device="meta")
+
+
 def _position_table(model: PreTrainedModel, name: str) -> torch.Tensor:
     """Marian and its kin compute theirs on loading."""
     owner, _, attribute = name.rpartition(".")

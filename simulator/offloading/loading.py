@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from simulator.models.skeleton import Skeleton
-from simulator.models.transformers_adapter import match_checkpoint
+from simulator.models.transformers_adapter import adopt_stored_strides, match_checkpoint
 from simulator.offloading.arrangement import Arrangement, Budget, Options
 from simulator.offloading.engine import Engine
 from simulator.offloading.tokens import follow_generation
@@ -17,6 +17,7 @@ from simulator.progress import Progress, unreported
 def arrange(skeleton: Skeleton, options: Options) -> Arrangement:
     with torch.inference_mode(False):
         stored = match_checkpoint(skeleton.model, skeleton.checkpoint)
+        adopt_stored_strides(skeleton.model, skeleton.checkpoint, stored)
         blocks = find_blocks(skeleton.model, stored, options.device.torch_device, options.device.alignment)
     return Arrangement.planned(skeleton.model, blocks, options)
 

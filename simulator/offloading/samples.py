@@ -40,6 +40,8 @@ def sample_for(model: PreTrainedModel, source: Source, prompt: str | None, new_t
         return Sample({kind: torch.stack(rings)[None].to(model.dtype)}, f"a {width}×{height} test pattern")
     tone = 0.3 * torch.sin(2 * math.pi * 440 / _SAMPLING_RATE * torch.arange(_SAMPLING_RATE))
     if kind == "input_values":
+        if channels := getattr(config, "audio_channels", None):  # Codecs take an axis more than speech encoders.
+            tone = tone.repeat(channels, 1)
         return Sample({kind: tone[None].to(model.dtype)}, "one second of a 440 Hz tone")
     if kind == "input_features":
         return Sample({kind: _features(source, tone).to(model.dtype)}, "one second of a 440 Hz tone")

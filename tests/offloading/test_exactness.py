@@ -95,6 +95,11 @@ def test_a_tensor_that_loading_leaves_without_values_is_refused_only_when_used(t
         tracereel.load(save_mimi(tmp_path / "centred", False))(sound)
 
 
+def test_a_codec_gets_a_sample_with_its_channels(cli, tmp_path):
+    result = cli("offload", save_mimi(tmp_path / "model", True), "--check", "--tokens", 1)
+    assert result.returncode == 0, result.stderr
+
+
 def test_auto_class_chooses_the_head(llama):
     model = tracereel.load(llama, auto_class=transformers.AutoModel)
     assert torch.equal(model(ids())[0], reference(llama, transformers.AutoModel)(ids())[0])
@@ -187,6 +192,18 @@ def test_a_bin_checkpoint_loads_like_a_safetensors_one(llama, tmp_path):
     shutil.copy(llama / "config.json", tmp_path)
     torch.save(reference(llama).state_dict(), tmp_path / "pytorch_model.bin")
     assert torch.equal(tracereel.load(tmp_path)(ids()).logits, reference(llama)(ids()).logits)
+
+
+@pytest.mark.parametrize("dtype", ["auto", "float64"])
+def test_a_bin_checkpoint_of_transposed_views_computes_as_from_pretrained_does(llama, tmp_path, dtype):
+    shutil.copy(llama / "config.json", tmp_path)
+    state = {name: tensor.t().contiguous().t() for name, tensor in reference(llama).state_dict().items()}
+    torch.save(state, tmp_path / "pytorch_model.bin")
+    whole = reference(tmp_path, dtype=dtype)
+    for cpu in (0, "100%"):
+        model = tracereel.load(tmp_path, cpu=cpu, dtype=dtype)
+        assert [each.stride() for each in model.parameters()] == [each.stride() for each in whole.parameters()]
+        assert torch.equal(decode_logits(model), decode_logits(whole))
 
 
 def test_a_transformers_model_can_be_offloaded_from_memory_or_from_the_meta_device(llama):
