@@ -62,7 +62,7 @@ def _perform(skeleton: Skeleton, engine: Engine, passes: int) -> tuple[list[int]
     model, totals, route = skeleton.model, [engine.tiers.bytes_needed], list[object]()
     if model.can_generate():
         # A guessed token must not end the text.
-        model.generation_config.update(min_new_tokens=passes, stop_strings=None, max_time=None)
+        model.generation_config.update(min_new_tokens=passes, stop_strings=None)
 
     def after_pass() -> None:
         totals.append(engine.tiers.bytes_needed)

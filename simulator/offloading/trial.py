@@ -14,6 +14,20 @@ from simulator.offloading.samples import Sample, decoder_start, sample_for
 from simulator.offloading.tokens import find_tokenizer
 
 _GREEDY = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1}
+# A checkpoint's own settings that would change how many passes a token takes, or need more than the model.
+_SET_ASIDE = (
+    "assistant_early_exit",
+    "cache_implementation",
+    "dola_layers",
+    "force_words_ids",
+    "guidance_scale",
+    "max_time",
+    "penalty_alpha",
+    "prefill_chunk_size",
+    "prompt_lookup_num_tokens",
+    "token_healing",
+    "use_mtp",
+)
 
 
 @dataclass(frozen=True)
@@ -44,7 +58,7 @@ class Trial:
         try:
             with quiet_transformers(), torch.no_grad(), model.register_forward_hook(note):
                 if self.generates:
-                    model.generate(**inputs, max_new_tokens=self.steps, **_GREEDY, **self._options(model))
+                    model.generate(**inputs, max_new_tokens=self.steps, **self._options(model))
                 for _ in range(0 if self.generates else self.steps):
                     model(**inputs, **{name: ids.to(device) for name, ids in decoder_start(model).items()})
         except (ValueError, TypeError, IndexError) as error:
@@ -55,10 +69,12 @@ class Trial:
         return outputs
 
     def _options(self, model: Any) -> dict[str, Any]:
+        settings = model.generation_config
+        plain = _GREEDY | {name: None for name in _SET_ASIDE if getattr(settings, name, None) is not None}
         # Whisper would spend a pass of its own on guessing the language.
-        if getattr(model.generation_config, "is_multilingual", False):
-            return {"language": "en"}
-        return {"tokenizer": self.tokenizer} if model.generation_config.stop_strings else {}
+        if getattr(settings, "is_multilingual", False):
+            return plain | {"language": "en"}
+        return plain | ({"tokenizer": self.tokenizer} if settings.stop_strings else {})
 
 
 def require_identical(outputs: list[torch.Tensor], reference: list[torch.Tensor], what: str) -> None:

@@ -165,10 +165,30 @@ def test_the_plan_warns_only_if_the_input_chooses_between_units(cli, tmp_path):
     assert "chooses its layers by its input" in cli("plan", folder, "--gpu", smallest(folder)).stderr
 
 
-def test_a_model_that_is_set_to_sample_several_texts_is_planned_and_run_greedily(cli, tmp_path):
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"do_sample": True, "num_return_sequences": 2},
+        {"guidance_scale": 2.0},
+        {"prefill_chunk_size": 2},
+        {"prompt_lookup_num_tokens": 3},
+        {"assistant_early_exit": 1},
+        {"use_mtp": True},
+        {"penalty_alpha": 0.6, "top_k": 4},
+        {"dola_layers": "high"},
+        {"force_words_ids": [[70]]},
+        {"token_healing": True},
+        {"cache_implementation": "offloaded"},
+        {"cache_implementation": "quantized"},
+        {"max_time": 1e-9},
+    ],
+    ids=lambda settings: "{}={}".format(*next(iter(settings.items()))),
+)
+def test_a_model_that_is_set_to_decode_otherwise_takes_one_pass_for_each_token(cli, tmp_path, settings):
     folder = save_tiny(tmp_path / "model", "gpt2", n_embd=16, n_layer=3, n_head=2, n_positions=64)
-    transformers.GenerationConfig(do_sample=True, num_return_sequences=2).save_pretrained(folder)
+    (folder / "generation_config.json").write_text(json.dumps(settings))
     check_plan(cli, tmp_path, folder)
+    assert [event.type for event in tracereel.read(tmp_path / "run.jsonl").events].count("step") == 6
 
 
 def test_the_plan_of_a_model_that_takes_other_inputs_counts_each_layer_once(cli, tmp_path):
