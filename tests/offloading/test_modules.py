@@ -223,6 +223,10 @@ def test_weights_load_on_use_outside_any_forward():
 def test_a_weight_that_a_layer_keeps_stays_right(keep):
     net, kept = nn.Sequential(Writes(lambda self, x: kept.append(keep(self.weight))), linear()), []
     expected = keep(net[0].weight).clone()
+    if expected.shape != net[0].weight.shape and not hasattr(torch.UntypedStorage, "_swap_data_ptr_"):
+        with pytest.raises(tracereel.TracereelError, match=r"A view of 0\.weight was kept"):
+            tight(net)(X)
+        return
     with pytest.warns(UserWarning, match=r"kept 0\.weight"):
         tight(net)(X)
     assert torch.equal(kept[0], expected)
