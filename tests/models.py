@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, LlamaConfig
+from transformers import AutoModel, AutoModelForCausalLM, LlamaConfig, MimiConfig
 
 from simulator.errors import InputError
 from simulator.models.skeleton import Skeleton
@@ -44,6 +44,19 @@ def save_model(folder, config, auto_class=AutoModelForCausalLM, **save_options):
     for path in toy.glob("tokenizer*"):
         shutil.copy(path, folder)
     return folder
+
+
+def save_mimi(folder, causal):
+    """Its convolutions keep their paddings in plain attributes, and read them only if they are not causal."""
+    sizes = {
+        "hidden_size": 32,
+        "num_filters": 4,
+        "num_hidden_layers": 1,
+        "intermediate_size": 32,
+        "upsample_groups": 32,
+    }
+    config = MimiConfig(**sizes, num_quantizers=2, codebook_size=16, use_causal_conv=causal)
+    return save_model(folder, config, AutoModel)
 
 
 def reference(folder, auto_class=AutoModelForCausalLM, dtype="auto"):

@@ -35,7 +35,16 @@ class _Stage(EmulatedGpu):
 
 def rehearse(skeleton: Skeleton, arrangement: Arrangement, passes: int) -> Rehearsal:
     """Uses the skeleton up."""
+    # Computed integers, such as paddings, decide shapes, so they keep their values.
+    integers = {
+        (module, name): buffer
+        for module in skeleton.model.modules()
+        for name in module._non_persistent_buffers_set
+        if (buffer := module._buffers.get(name)) is not None and not buffer.is_meta and buffer.dtype == torch.long
+    }
     engine = start(skeleton, replace(arrangement, options=replace(arrangement.options, device=_Stage())))
+    for (module, name), buffer in integers.items():
+        module._buffers[name] = buffer
     if not arrangement.plan.gpu_slot:
         return Rehearsal([0] * passes)
     # `generate` makes its first tokens on the device of the first parameter, and they need values.
@@ -52,7 +61,8 @@ def rehearse(skeleton: Skeleton, arrangement: Arrangement, passes: int) -> Rehea
                 _each_layer_once(engine, passes, skeleton.model.can_generate()),
                 "This model cannot be followed without its weights, so each layer is assumed to run once.",
             )
-    if route[: len(other_route)] != other_route:
+    # A model that caches something on its first pass starts the second performance as it ended the first.
+    if other_route not in (route[: len(other_route)], route[-len(other_route) :]):
         return Rehearsal(copied, "This model chooses its layers by its input, so the bytes copied are one example.")
     return Rehearsal(copied)
 

@@ -20,6 +20,7 @@ from tests.models import (
     ids,
     llama_config,
     reference,
+    save_mimi,
     save_model,
     smallest,
 )
@@ -72,19 +73,6 @@ def test_other_families_with_odd_sizes_at_the_smallest_budget(tmp_path, config):
     expected = decode_logits(reference(folder))
     for gpu in (smallest(folder), "80%"):
         assert torch.equal(decode_logits(tracereel.load(folder, gpu=gpu)), expected)
-
-
-def save_mimi(folder, causal):
-    """Its convolutions keep their paddings in plain attributes, and read them only if they are not causal."""
-    sizes = {
-        "hidden_size": 32,
-        "num_filters": 4,
-        "num_hidden_layers": 1,
-        "intermediate_size": 32,
-        "upsample_groups": 32,
-    }
-    config = transformers.MimiConfig(**sizes, num_quantizers=2, codebook_size=16, use_causal_conv=causal)
-    return save_model(folder, config, transformers.AutoModel)
 
 
 def test_a_tensor_that_loading_leaves_without_values_is_refused_only_when_used(tmp_path):

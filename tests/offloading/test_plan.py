@@ -8,7 +8,7 @@ import transformers
 
 import tracereel
 from simulator.offloading.planner import POLICIES
-from tests.models import GPT2, hub_folder, save_model, smallest
+from tests.models import GPT2, hub_folder, save_mimi, save_model, smallest
 from tests.offloading.copies import streamed
 
 
@@ -154,6 +154,10 @@ def test_the_plan_knows_that_cross_attention_is_cached_and_marian_computes_its_p
 def test_the_plan_follows_models_whose_code_reads_values(cli, tmp_path, model_type, sizes):
     folder = save_tiny(tmp_path / "model", model_type, **sizes)
     check_plan(cli, tmp_path, folder, "--gpu", smallest(folder))
+
+
+def test_the_plan_follows_a_codec_whose_buffers_decide_its_shapes(cli, tmp_path):
+    check_plan(cli, tmp_path, save_mimi(tmp_path / "model", True))
 
 
 def test_the_plan_warns_only_if_the_input_chooses_between_units(cli, tmp_path):
