@@ -98,14 +98,16 @@ def build_skeleton(
     return model
 
 
+def unsaved_buffers(model: nn.Module) -> Iterator[tuple[nn.Module, str, torch.Tensor]]:
+    for module in model.modules():
+        for name in module._non_persistent_buffers_set:
+            if (buffer := module._buffers.get(name)) is not None:
+                yield module, name, buffer
+
+
 def compute_buffers(model: PreTrainedModel) -> None:
     """Buffers that are in no checkpoint, such as rotary frequencies, come from the model's own initialiser."""
-    unset = [
-        (module, name, buffer)
-        for module in model.modules()
-        for name in module._non_persistent_buffers_set
-        if (buffer := module._buffers.get(name)) is not None and buffer.is_meta
-    ]
+    unset = [(module, name, buffer) for module, name, buffer in unsaved_buffers(model) if buffer.is_meta]
     for module, name, buffer in unset:
         # NaN where it can be, so that a buffer which the initialiser passes over is noticed.
         module._buffers[name] = torch.full_like(buffer, torch.nan if buffer.is_floating_point() else 0, device="cpu")
@@ -114,7 +116,7 @@ def compute_buffers(model: PreTrainedModel) -> None:
             vars(module).pop("_is_hf_initialized", None)
         model.initialize_weights()
     for module, name, _ in unset:
-        if (buffer := module._buffers[name]) is not None and buffer.isnan().any():
+        if (computed := module._buffers[name]) is not None and computed.isnan().any():
             raise InputError(
                 f"{type(module).__name__} has a buffer, {name}, that is neither stored nor computed on loading."
             )

@@ -11,7 +11,7 @@ from torch import nn
 from simulator.devices.base import Copies, Mark
 from simulator.devices.emulated import EmulatedGpu
 from simulator.models.skeleton import Skeleton
-from simulator.models.transformers_adapter import quiet_transformers
+from simulator.models.transformers_adapter import quiet_transformers, unsaved_buffers
 from simulator.offloading.arrangement import Arrangement
 from simulator.offloading.engine import Engine
 from simulator.offloading.guesswork import Guesswork
@@ -36,14 +36,11 @@ class _Stage(EmulatedGpu):
 def rehearse(skeleton: Skeleton, arrangement: Arrangement, passes: int) -> Rehearsal:
     """Uses the skeleton up."""
     # Computed integers, such as paddings, decide shapes, so they keep their values.
-    integers = {
-        (module, name): buffer
-        for module in skeleton.model.modules()
-        for name in module._non_persistent_buffers_set
-        if (buffer := module._buffers.get(name)) is not None and not buffer.is_meta and buffer.dtype == torch.long
-    }
+    integers = [
+        (module, name, buffer) for module, name, buffer in unsaved_buffers(skeleton.model) if buffer.dtype == torch.long
+    ]
     engine = start(skeleton, replace(arrangement, options=replace(arrangement.options, device=_Stage())))
-    for (module, name), buffer in integers.items():
+    for module, name, buffer in integers:
         module._buffers[name] = buffer
     if not arrangement.plan.gpu_slot:
         return Rehearsal([0] * passes)
