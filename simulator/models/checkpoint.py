@@ -1,6 +1,7 @@
 """A checkpoint, single or sharded, safetensors or `.bin`, read in place."""
 
 import json
+import os
 import pickle
 import warnings
 import zipfile
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from safetensors import SafetensorError, safe_open
 
-from simulator.errors import InputError
+from simulator.errors import InputError, RunError
 from simulator.trace.quantities import listed
 
 _USUAL_NAMES = (
@@ -60,8 +61,29 @@ class Stored:
 
 
 @dataclass(frozen=True)
+class WeightsFile:
+    size: int
+    mapped: tuple[Path, os.stat_result] | None = None  # None if nobody can write to what the views read
+
+    def require_unchanged(self) -> None:
+        """A file that is deleted, or replaced by renaming, stays mapped as it was. One that is written to does not."""
+        if self.mapped is None:
+            return
+        path, then = self.mapped
+        try:
+            now = path.stat()
+        except OSError:
+            return
+        if os.path.samestat(now, then) and (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns):
+            raise RunError(
+                f"{path} has changed since the model was loaded, and weights are read from it in place. "
+                "Load the model again, and save new checkpoints under another name."
+            )
+
+
+@dataclass(frozen=True)
 class Checkpoint:
-    file_sizes: dict[str, int]
+    files: dict[str, WeightsFile]
     tensors: dict[str, Stored]
     extra_state: dict[str, Any] = field(default_factory=dict)  # what modules saved through `get_extra_state`
 
@@ -85,16 +107,20 @@ def open_checkpoint(path: Path) -> Checkpoint:
             f"The checkpoint in {folder} lacks {listed(missing)}, named in {path.name}. Download it again."
         )
     tensors: dict[str, Stored] = {}
+    files: dict[str, WeightsFile] = {}
     extra: dict[str, Any] = {}
     for name in names:
         read = _safetensors if name.endswith(".safetensors") else _pickled
         try:
+            file = (folder / name).resolve()
+            status, in_place = file.stat(), read is _safetensors or zipfile.is_zipfile(file)
+            files[name] = WeightsFile(status.st_size, (file, status) if in_place else None)
             content = read(folder / name)
             extra |= {key: content.pop(key) for key in list(content) if key.endswith("_extra_state")}
             tensors |= {key: Stored.whole(name, view) for key, view in content.items()}
         except (SafetensorError, OSError, RuntimeError, EOFError, LookupError, ValueError) as error:
             raise InputError(f"Cannot read {folder / name}: {error}. If it is damaged, download it again.") from None
-    return Checkpoint({name: (folder / name).stat().st_size for name in names}, tensors, extra)
+    return Checkpoint(files, tensors, extra)
 
 
 def restore_extra_state(model: torch.nn.Module, checkpoint: Checkpoint) -> None:

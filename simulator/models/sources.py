@@ -78,7 +78,7 @@ def read_headers(source: Source) -> "Checkpoint":
     import torch
     from safetensors.torch import _getdtype
 
-    from simulator.models.checkpoint import Checkpoint, Stored, open_checkpoint
+    from simulator.models.checkpoint import Checkpoint, Stored, WeightsFile, open_checkpoint
 
     try:
         return open_checkpoint(source.folder)
@@ -98,9 +98,8 @@ def read_headers(source: Source) -> "Checkpoint":
         for name, file in files.items()
         for key, info in file.tensors.items()
     }
-    return Checkpoint(
-        {name: max(info.data_offsets[1] for info in file.tensors.values()) for name, file in files.items()}, tensors
-    )
+    sizes = {name: max(info.data_offsets[1] for info in file.tensors.values()) for name, file in files.items()}
+    return Checkpoint({name: WeightsFile(size) for name, size in sizes.items()}, tensors)
 
 
 def _hub_problem(name: str, error: Exception) -> str:

@@ -11,6 +11,7 @@ from simulator.devices.base import Device
 from simulator.devices.choice import open_device
 from simulator.devices.emulated import EmulatedGpu
 from simulator.errors import InputError
+from simulator.models.checkpoint import WeightsFile
 from simulator.offloading.engine import Engine
 from simulator.offloading.guards import guard
 from simulator.offloading.planner import (
@@ -82,7 +83,7 @@ class Arrangement:
         return cls(model, structure, plan, smallest_gpu_budget(finest), options)
 
     def start(
-        self, files: Mapping[str, int] | None, settings: dict[str, Any], progress: Progress = unreported
+        self, files: Mapping[str, WeightsFile] | None, settings: dict[str, Any], progress: Progress = unreported
     ) -> Engine:
         """Places the weights, after which the model runs."""
         device, plan = self.options.device, self.plan

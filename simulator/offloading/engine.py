@@ -14,6 +14,7 @@ from torch import nn
 from simulator.devices.base import Device, Mark
 from simulator.devices.journal import Journal
 from simulator.errors import InputError
+from simulator.models.checkpoint import WeightsFile
 from simulator.offloading.cache import Group
 from simulator.offloading.lodging import RAISE_THE_BUDGET, refuse_backward
 from simulator.offloading.mover import CPU, DISK, GPU
@@ -31,18 +32,19 @@ class Engine:
     def __init__(
         self,
         structure: Structure,
-        files: Mapping[str, int] | None,
+        files: Mapping[str, WeightsFile] | None,
         plan: Plan,
         device: Device,
         settings: dict[str, Any],
     ) -> None:
-        """`files` gives the size of each file of the checkpoint. It is None for a model whose home is CPU RAM."""
+        """`files` are those of the checkpoint, and None for a model whose home is CPU RAM."""
         self.device, self.structure = device, structure
         self.journal = Journal(device, self._describe, lambda: self.tiers.mover.oldest_unnoted)
         self.tiers: Tiers = Tiers(structure, plan, device, self.journal)
         # Copying ahead into the next pass is done only where one is known to come, so no copy is wasted.
         self.passes_to_come = 0
         self._files, self._settings = files, settings
+        self._files_in_use = dict(files or {})
         self._unit_of = {block: unit for unit in structure.units for block in unit.blocks}
         self._first_user = {unit: layer for layer in reversed(structure.layers) for unit in layer.units}
         self._lock = threading.RLock()  # There is one room on the GPU, so threads that share the model take turns.
@@ -58,6 +60,10 @@ class Engine:
         # Memory made under `inference_mode` could not be refilled outside it.
         with torch.inference_mode(False), torch.no_grad(), self.session():
             self.tiers.place(self._lend, self._files is not None, progress)
+        plan = self.tiers.plan
+        on_disk = [self.tiers.units[name] for name in self.tiers.units.keys() - {*plan.on_gpu, *plan.on_cpu}]
+        read = {part.file for unit in on_disk for block in unit.blocks for _, part in block.sources}
+        self._files_in_use = {name: file for name, file in self._files_in_use.items() if name in read}
         # Wrapping `forward`, unlike hooks, leaves torch's fast paths on, and cleans up after a KeyboardInterrupt.
         for layer in self.structure.layers:
             wrap_method(layer.module, "forward", functools.partial(self.run_layer, layer))
@@ -78,8 +84,10 @@ class Engine:
                     self.device.enter()
                     if self._interrupted:
                         self._recover()
+                    self._require_unchanged_files()
                     self._interrupted = True
                     yield
+                    self._require_unchanged_files()
                     self.tiers.drop_idle()
                     self._interrupted = False
                 finally:
@@ -106,6 +114,7 @@ class Engine:
                 output = forward(*args, **kwargs)
             finally:
                 self._in_forward = self._in_step = False
+            self._require_unchanged_files()
             self.tiers.drop_idle(but=list(self.tiers.underway) if self.passes_to_come else ())
             self.tiers.order.end_pass()
             self.journal.note(events.Step, self._step_start, self._mark(), index=self._steps)
@@ -217,6 +226,11 @@ class Engine:
     def _mark(self) -> Mark | None:
         return self.device.mark() if self.journal.recording else None
 
+    def _require_unchanged_files(self) -> None:
+        """Before reading, since a mapped file that has shrunk ends the process, and again before a result is used."""
+        for file in self._files_in_use.values():
+            file.require_unchanged()
+
     def _recover(self) -> None:
         self.tiers.reset()
         self.tiers.order.end_pass(complete=False)
@@ -240,8 +254,8 @@ class Engine:
             yield events.Unit(t=0, name=name, bytes=unit.nbytes, home=home, also_in=also_in, offset=offset)
             for _, part in (source for block in unit.blocks for source in block.sources):
                 in_file.setdefault(part.file, Counter())[name] += part.view.nbytes
-        for name, size in (self._files or {}).items():
-            yield events.File(t=0, name=name, tier=DISK, bytes=size, units=dict(in_file.get(name, {})))
+        for name, file in (self._files or {}).items():
+            yield events.File(t=0, name=name, tier=DISK, bytes=file.size, units=dict(in_file.get(name, {})))
         for tier, size in ((GPU, plan.gpu_slot), (CPU, plan.cpu_slot)) if tiers.is_placed else ():
             if size:
                 yield events.Slot(t=0, tier=tier, bytes=size, offset=tiers.room_start if tier == GPU else None)

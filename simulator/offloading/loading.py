@@ -23,7 +23,7 @@ def arrange(skeleton: Skeleton, options: Options) -> Arrangement:
 
 
 def start(skeleton: Skeleton, arrangement: Arrangement, progress: Progress = unreported) -> Engine:
-    engine = arrangement.start(skeleton.checkpoint.file_sizes, skeleton.settings, progress)
+    engine = arrangement.start(skeleton.checkpoint.files, skeleton.settings, progress)
     follow_generation(skeleton.model, engine, skeleton.source.folder)
     return engine
 

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from simulator.errors import InputError
-from simulator.models.checkpoint import Part, open_checkpoint, restore_extra_state
+from simulator.models.checkpoint import Part, WeightsFile, open_checkpoint, restore_extra_state
 from simulator.offloading.arrangement import Arrangement, Budget, Options
 from simulator.offloading.planner import all_in_cpu
 from simulator.offloading.weights import Block, find_blocks
@@ -47,7 +47,7 @@ def offload(
     with torch.inference_mode(False):
         if checkpoint is not None:
             opened = open_checkpoint(expanded(checkpoint))
-            files, stored = opened.file_sizes, opened.tensors
+            files, stored = opened.files, opened.tensors
             restore_extra_state(model, opened)
             if pretrained:
                 from simulator.models.transformers_adapter import compute_buffers, match_checkpoint
@@ -70,7 +70,7 @@ def offload(
     return model
 
 
-def _spill(blocks: list[Block]) -> dict[str, int]:
+def _spill(blocks: list[Block]) -> dict[str, WeightsFile]:
     """Moves the weights to a file that has no name, and so goes when the model does."""
     try:
         with tempfile.TemporaryFile(prefix="tracereel-") as file:
@@ -85,4 +85,4 @@ def _spill(blocks: list[Block]) -> dict[str, int]:
     name = "temporary file"
     for block, view in zip(blocks, mapped.split([block.nbytes for block in blocks]), strict=True):
         block.sources = [(block.sources[0][0], Part(name, view))]
-    return {name: len(mapped)}
+    return {name: WeightsFile(len(mapped))}
