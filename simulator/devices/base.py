@@ -31,6 +31,9 @@ class Device(Protocol):
     def allocate_host(self, nbytes: int) -> torch.Tensor:
         """Bytes in CPU RAM that `send` reads at full speed."""
 
+    def unpin(self) -> None:
+        """Makes all of `allocate_host`'s memory ordinary again."""
+
     def enter(self) -> None:
         """Compute from here on comes after all earlier compute, whichever thread or stream that was on."""
 

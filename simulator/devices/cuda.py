@@ -3,6 +3,7 @@
 import mmap
 import time
 import weakref
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,6 +42,7 @@ class CudaGpu:
         self._compute = cuda.current_stream(index)
         self._anchor = _Mark()
         self._compute_follows: tuple[_Mark, ...] = ()
+        self._unpinners: list[weakref.finalize[..., CudaGpu]] = []
 
     def allocate(self, nbytes: int) -> torch.Tensor:
         try:
@@ -62,9 +64,17 @@ class CudaGpu:
         runtime = self._cuda.cudart()
         with self._cuda.device(self._index):
             if int(runtime.cudaHostRegister(memory.data_ptr(), len(pages), 0)):
+                # The error stays pending until a kernel launch reports it, and that must not be the caller's next.
+                with suppress(RuntimeError):
+                    torch.ones(1, device=self.torch_device)
                 raise InputError(f"Cannot pin {format_bytes(nbytes)} of CPU RAM for the GPU. Lower the CPU budget.")
-        weakref.finalize(self, _unpin, runtime, self._link, memory).atexit = False
+        self._unpinners.append(weakref.finalize(self, _unpin, runtime, self._link, memory))
+        self._unpinners[-1].atexit = False
         return memory[:nbytes]
+
+    def unpin(self) -> None:
+        while self._unpinners:
+            self._unpinners.pop()()
 
     def enter(self) -> None:
         """Also at each mark and wait, since a forward pass may itself move to another stream."""

@@ -29,6 +29,9 @@ class EmulatedGpu:
         # Zeroing touches every page now, so that no timed copy pays for page faults.
         return torch.zeros(nbytes, dtype=torch.uint8, device=self.torch_device)
 
+    def unpin(self) -> None:
+        pass
+
     def enter(self) -> None:
         pass
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from simulator.offloading.lodging import Lodging, refuse_write
 from simulator.offloading.mover import CPU, GPU, Mover, Shipment
 from simulator.offloading.placeholder import Lender, Placeholder
 from simulator.offloading.planner import Plan
+from simulator.offloading.rollback import restored_on_failure
 from simulator.offloading.units import Layer, Structure, Unit
 from simulator.progress import Progress
 from simulator.trace import events
@@ -52,15 +53,35 @@ class Tiers:
 
     def place(self, lender: Lender, from_disk: bool, progress: Progress) -> None:
         """Copies in the units that stay, reserves the slots, and leaves placeholders for all other weights."""
-        plan, device, offset = self.plan, self._device, 0
-        done, total = 0, sum(self.units[name].nbytes for name in (*plan.on_gpu, *plan.on_cpu))
-        self._arena = device.allocate(self.room_start + plan.gpu_slot)
+        device = self._device
         for name, unit in self.units.items():
             self._placeholders[name] = [
                 Placeholder.of(weight, block, lender, device.torch_device)
                 for block in unit.blocks
                 for weight in block.weights
             ]
+        try:
+            with ExitStack() if from_disk else restored_on_failure(self.units.values(), self.mover.on_cpu):
+                self._fill(from_disk, progress)
+        except BaseException:
+            self.mover.receive_all()
+            device.unpin()  # Not left to the collector: a second try may come while the traceback holds all this.
+            raise
+        for name in self.units:
+            if name in self.kept:
+                self.kept[name].bind()
+            else:
+                self._unbind(name)
+        for block in (block for unit in self.units.values() for block in unit.blocks):
+            for weight in block.weights:
+                weight.retire_meta_tensor(Placeholder.of(weight, block, lender, device.torch_device))
+        self.is_placed = True
+
+    def _fill(self, from_disk: bool, progress: Progress) -> None:
+        """All that takes time or can run out of memory. A model whose weights come from disk is not touched yet."""
+        plan, device, offset = self.plan, self._device, 0
+        done, total = 0, sum(self.units[name].nbytes for name in (*plan.on_gpu, *plan.on_cpu))
+        self._arena = device.allocate(self.room_start + plan.gpu_slot)
         for name in () if from_disk else self.units:
             self.mover.keep_on_cpu(self.units[name], from_disk)
             self._unbind(name)
@@ -69,7 +90,6 @@ class Tiers:
                 unit, self._arena[offset : offset + unit.nbytes], offset, for_good=True
             )
             device.finish(self.mover.receive(self.mover.ship(lodging, None, "place")))
-            lodging.bind()
             offset += unit.nbytes
             progress(done := done + unit.nbytes, total)
         if plan.gpu_slot:
@@ -81,12 +101,6 @@ class Tiers:
         if plan.cpu_slot:
             self.mover.staging = device.allocate_host(plan.cpu_slot)
             self._journal.note(events.Slot, device.host_mark(), tier=CPU, bytes=plan.cpu_slot)
-        for name in self.units.keys() - self.kept.keys():
-            self._unbind(name)
-        for block in (block for unit in self.units.values() for block in unit.blocks):
-            for weight in block.weights:
-                weight.retire_meta_tensor(Placeholder.of(weight, block, lender, device.torch_device))
-        self.is_placed = True
 
     def preload(self) -> None:
         for name in (name for name in self.plan.preloaded if name not in self.lodged):

@@ -56,6 +56,11 @@ class Weight:
                 torch.utils.swap_tensors(self.meta_tensor, placeholder)
         self.meta_tensor = None
 
+    @property
+    def bound(self) -> torch.Tensor:
+        table, key = self.bindings[0]
+        return table[key]  # type: ignore[no-any-return]
+
     def bind(self, tensor: torch.Tensor) -> None:
         for table, key in self.bindings:
             table[key] = tensor

@@ -4,13 +4,15 @@ import ctypes
 import threading
 import time
 from collections import deque
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import numpy as np
 import torch
 from torch import nn
 
 from simulator.devices.cuda import CudaGpu
+
+_OUT_OF_MEMORY = 2
 
 
 class Stream:
@@ -70,7 +72,8 @@ class Runtime:
 
     Event = Event
 
-    def __init__(self, eager_link):
+    def __init__(self, eager_link, pinnable=2**62):
+        self.pinned, self._pinnable = {}, pinnable
         self.lock = threading.RLock()
         self.compute, self._others, self._eager_link = Stream(self), [], eager_link
         self._local = threading.local()
@@ -97,6 +100,21 @@ class Runtime:
         yield
         self._local.stream = before
 
+    def device(self, index):
+        return nullcontext()
+
+    def cudart(self):
+        return self
+
+    def cudaHostRegister(self, address, size, flags):
+        if sum(self.pinned.values()) + size > self._pinnable:
+            return _OUT_OF_MEMORY
+        self.pinned[address] = size
+        return 0
+
+    def cudaHostUnregister(self, address):
+        del self.pinned[address]
+
     def get_device_name(self, index):
         return "deferred double"
 
@@ -110,8 +128,6 @@ class DeferredGpu(CudaGpu):
 
     def allocate(self, nbytes):
         return torch.zeros(nbytes, dtype=torch.uint8)
-
-    allocate_host = allocate
 
     def _copy(self, destination, source):
         self._cuda.current_stream(0).add(lambda: destination.copy_(source))

@@ -3,6 +3,7 @@
 import gc
 import os
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from torch import nn
 
 import tracereel
 from simulator.devices.choice import choose_gpus
+from simulator.devices.cuda import CudaGpu
 from simulator.offloading import arrangement
 from simulator.offloading.planner import POLICIES
 from simulator.trace.audit import audit
@@ -82,6 +84,23 @@ def test_a_forward_pass_may_move_to_a_stream_of_its_own(monkeypatch, eager_link)
 def test_the_double_notices_each_missing_wait(monkeypatch, method, sabotage, eager_link):
     monkeypatch.setattr(DeferredGpu, method, sabotage)
     assert not is_exact(monkeypatch, eager_link, prefetch=1, cpu=2048)
+
+
+def test_after_a_refused_pin_a_lower_cpu_budget_works(monkeypatch):
+    runtime = Runtime(eager_link=True, pinnable=4096)
+    monkeypatch.setattr(arrangement, "open_device", lambda *_: (DeferredGpu(runtime), ""))
+    net = nn.Sequential(*(nn.Linear(16, 16, bias=False) for _ in range(9)))
+    expected = net(x := torch.ones(16)).detach()
+    with pytest.raises(tracereel.TracereelError, match="Lower the CPU budget") as refusal:
+        tracereel.offload(net, gpu=4096)
+    assert (refusal.tb is not None, runtime.pinned) == (True, {})
+    assert torch.equal(net(x), expected)
+    tracereel.offload(net, gpu=4096, cpu=4096)
+    assert runtime.pinned
+    del net, refusal
+    gc.collect()
+    gc.collect()
+    assert runtime.pinned == {}
 
 
 @pytest.mark.parametrize(
@@ -168,6 +187,15 @@ def test_on_a_gpu_each_awkward_kind_is_exact(kind):
     net, x = build(), torch.randn(5, WIDTH, device="cuda")
     with torch.no_grad():
         assert torch.equal(tracereel.offload(net, gpu=smallest_budget(net, "cuda:0"))(x), build().cuda()(x))
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_a_refused_pin_leaves_no_error_behind(monkeypatch):
+    device, register = CudaGpu(0), torch.cuda.cudart().cudaHostRegister
+    monkeypatch.setattr(torch.cuda, "cudart", lambda: SimpleNamespace(cudaHostRegister=lambda *_: register(0, 0, 0)))
+    with pytest.raises(tracereel.TracereelError, match="Cannot pin"):
+        device.allocate_host(4096)
+    assert torch.ones(3, device="cuda:0").sum() == 3
 
 
 @pytest.mark.gpu

@@ -1,0 +1,45 @@
+"""Gives a model its weights back if offloading it stops half-way."""
+
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from simulator.offloading.units import Unit
+from simulator.offloading.weights import Weight
+
+
+class _Original(NamedTuple):
+    reference: weakref.ref[torch.Tensor]
+    device: torch.device
+
+
+@contextmanager
+def restored_on_failure(units: Iterable[Unit], copies: dict[Unit, torch.Tensor]) -> Iterator[None]:
+    """The model's own tensors are freed one unit at a time, as `copies` fills, so that RAM never holds it twice."""
+    originals = {
+        weight: _Original(weakref.ref(weight.bound), weight.bound.device) for unit in units for weight in unit.weights
+    }
+    try:
+        yield
+    except BaseException:
+        while copies:
+            _restore(*copies.popitem(), originals)
+        raise
+
+
+def _restore(unit: Unit, memory: torch.Tensor, originals: Mapping[Weight, _Original]) -> None:
+    for block, start in unit.placed():
+        # The lead keeps the alignment, and so the kernels, that the block had.
+        values = memory[start - block.lead : start + block.nbytes]
+        storage = values.to(originals[block.weights[0]].device, copy=True).untyped_storage()
+        for weight in block.weights:
+            # A tensor that is still alive, as in an optimizer, comes back itself.
+            if (tensor := originals[weight].reference()) is None:
+                kind = nn.Parameter if weight.is_parameter else torch.Tensor
+                tensor = torch.Tensor._make_subclass(kind, weight.layout.on(storage, block.lead), weight.requires_grad)
+                vars(tensor).update(weight.attributes)
+            weight.bind(tensor)
