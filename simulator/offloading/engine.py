@@ -6,7 +6,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import nn
@@ -26,6 +26,12 @@ from simulator.progress import Progress
 from simulator.trace import events
 
 Storages = Mapping[Block, torch.UntypedStorage]
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+
+def _uncompiled(method: _Method) -> _Method:
+    """A compiled graph would hold on to weights whose memory the next layer overwrites."""
+    return torch.compiler.disable(method)  # type: ignore[no-any-return]
 
 
 class Engine:
@@ -103,6 +109,7 @@ class Engine:
             self._in_step, self._step_start = True, self._mark()
             self.passes_to_come = max(0, self.passes_to_come - 1)
 
+    @_uncompiled
     def run_step(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with self.session(), _without_saving():
             if self._in_forward:
@@ -133,6 +140,7 @@ class Engine:
 
         return tuple(map(moved, args)), {name: moved(value) for name, value in kwargs.items()}
 
+    @_uncompiled
     def run_layer(self, layer: Layer, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with self.session(), _without_saving():
             group = self.tiers.groups[layer]
@@ -151,6 +159,11 @@ class Engine:
                 self.tiers.release(group, self.tiers.plan.policy == "static", failed)
 
     def _acquire(self, group: Group) -> bool:
+        if torch.jit.is_tracing() or torch.compiler.is_exporting():  # type: ignore[attr-defined, no-untyped-call]
+            raise InputError(
+                "An offloaded model cannot be traced or exported: a graph needs all its weights at once. "
+                "Use the plain model for that."
+            )
         if self._in_step:
             self.tiers.order.see(group)
         return self.tiers.acquire(group, meanwhile=self._prefetch)
@@ -173,6 +186,7 @@ class Engine:
         units = [unit.name for unit in layer.units]
         self.journal.note(events.Compute, start, self.device.mark(), module=layer.name, units=units, tier=GPU)
 
+    @_uncompiled
     def _lend(self, blocks: Sequence[Block], operate: Callable[[Storages], Any]) -> Any:
         """For a weight that is used outside its own layer's forward."""
         with self.session():

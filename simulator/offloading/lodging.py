@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NoReturn
 
@@ -90,6 +91,14 @@ class Lodging:
         for weight, tensor in zip(self.unit.weights, self.tensors, strict=True):
             weight.bind(tensor)
 
+    def follow(self, placeholders: Sequence[torch.Tensor]) -> None:
+        """A model may be frozen after it is offloaded, and only its placeholders hear of that."""
+        for tensor, placeholder in zip(self.tensors, placeholders, strict=True):
+            if tensor.requires_grad != placeholder.requires_grad:
+                tensor.requires_grad = placeholder.requires_grad
+                if tensor.requires_grad:
+                    tensor.register_hook(refuse_backward)
+
     def is_partly_bound(self) -> bool:
         pairs = zip(self.unit.weights, self.tensors, strict=True)
         return any(table[key] is tensor for weight, tensor in pairs for table, key in weight.bindings)
@@ -114,6 +123,7 @@ class Lodging:
         return None
 
     def holds(self, tensor: torch.Tensor) -> bool:
+        tensor = torch.func.debug_unwrap(tensor)  # Under `vmap`, only what it wraps has a storage.
         return tensor.layout == torch.strided and any(tensor.untyped_storage() is own for own in self.storages.values())
 
     def vacate(self, quietly: bool) -> None:

@@ -1,7 +1,8 @@
 """Carries units to the GPU, one after another, on a thread of its own if they are to travel while layers compute."""
 
+import os
 import time
-from collections import deque
+from collections import defaultdict, deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -37,7 +38,9 @@ class Mover:
         self.on_cpu: dict[Unit, torch.Tensor] = {}
         self.staging: torch.Tensor | None = None
         self._device, self._journal = device, journal
-        self._thread = ThreadPoolExecutor(1, LINK_THREAD) if threaded else None
+        # By process id, since a fork inherits the pool but not its thread.
+        self._pools = defaultdict[int, ThreadPoolExecutor](lambda: ThreadPoolExecutor(1, LINK_THREAD))
+        self._threaded = threaded
         self._unnoted: deque[Shipment] = deque()
         self._staged: dict[Unit, Copies] = {}
         self._staging_read: Mark | None = None
@@ -59,11 +62,11 @@ class Mover:
     def ship(self, lodging: Lodging, vacated: Mark | None, reason: str) -> Shipment:
         """The copy starts once the GPU has passed `vacated`, where the last reader of that memory was done."""
         now = time.perf_counter_ns()
-        if self._thread is None or (reason != "prefetch" and not self._unnoted):
+        if not self._threaded or (reason != "prefetch" and not self._unnoted):
             legs: Future[list[_Leg]] = Future()
             legs.set_result(self._carry(lodging, vacated, reason))
         else:
-            legs = self._thread.submit(self._carry, lodging, vacated, reason)
+            legs = self._pools[os.getpid()].submit(self._carry, lodging, vacated, reason)
         self._unnoted.append(Shipment(lodging, reason, now, legs))
         return self._unnoted[-1]
 
@@ -83,8 +86,8 @@ class Mover:
                 self.receive(self._unnoted[0])
             else:
                 self._unnoted.popleft()
-        if self._thread is not None:  # An interrupt can lose a shipment between its start and its entry in the queue.
-            self._thread.submit(int).result()
+        if self._threaded:  # An interrupt can lose a shipment between its start and its entry in the queue.
+            self._pools[os.getpid()].submit(int).result()
 
     def _carry(self, lodging: Lodging, vacated: Mark | None, reason: str) -> list[_Leg]:
         unit, device = lodging.unit, self._device

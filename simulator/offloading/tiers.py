@@ -128,6 +128,7 @@ class Tiers:
                 if stalled and start is not None:
                     self._journal.note(events.Wait, start, start := self._device.mark(), unit=name)
             if self._in_use[name] == 1:
+                self.lodged[name].follow(self._placeholders[name])
                 self.lodged[name].bind()
                 self.lodged[name].remember_buffers()
         return True

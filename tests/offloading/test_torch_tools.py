@@ -1,0 +1,90 @@
+"""An offloaded model under the other things that people do with a module."""
+
+import multiprocessing
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+import tracereel
+from tests.offloading.nets import KINDS, WIDTH, ReadsItsChildren, ReturnsItsWeights, linear, smallest_budget
+from tracereel import TracereelError
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(working memory|nested tensors|is deprecated)")
+X = torch.randn(5, WIDTH, generator=torch.Generator().manual_seed(0))
+
+
+def plain(kind=linear):
+    torch.manual_seed(0)
+    return nn.Sequential(kind(), kind(), kind(), kind()).eval()
+
+
+def offloaded(kind=linear, **options):
+    net = plain(kind)
+    return tracereel.offload(net, **{"gpu": smallest_budget(net), "device": "cpu"} | options)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_freezing_and_thawing_reach_the_streamed_weights(kind):
+    net = offloaded(kind)
+    for trainable in (True, False, True):
+        output = net.requires_grad_(trainable)(X)
+        assert output.requires_grad == trainable
+        assert torch.equal(output, plain(kind).requires_grad_(trainable)(X))
+
+
+def test_a_head_can_be_trained_on_a_frozen_model():
+    gradients = []
+    for net in (offloaded(), plain()):
+        head = plain()[0]
+        head(net.requires_grad_(False)(X)).sum().backward()
+        gradients.append(head.weight.grad)
+    assert torch.equal(*gradients)
+
+
+def compile_the_layers(net):
+    for layer in net:
+        layer.compile(backend="aot_eager")
+    return net
+
+
+def compile_a_caller(net):
+    return torch.compile(lambda x: net(x) @ net[3].a.weight, backend="aot_eager")
+
+
+@pytest.mark.parametrize("compiled", [torch.compile, compile_the_layers, compile_a_caller])
+@torch.no_grad()
+def test_under_torch_compile_it_runs_as_it_does_without(compiled):
+    with torch.compiler.set_stance("force_eager"):
+        expected = compiled(plain(ReadsItsChildren))(X)
+    run = compiled(offloaded(ReadsItsChildren, gpu="50%"))
+    assert all(torch.equal(run(X), expected) for _ in range(3))
+
+
+@pytest.mark.parametrize("capture", [torch.jit.trace, torch.export.export])
+def test_tracing_and_exporting_are_refused_and_harm_nothing(capture):
+    net = offloaded()
+    with pytest.raises(TracereelError, match="traced or exported"):
+        capture(net, (X,))
+    assert torch.equal(net(X), plain()(X))
+
+
+@pytest.mark.parametrize("kind", [linear, ReturnsItsWeights])
+def test_vmap_is_exact(kind):
+    batch = torch.stack([X, -X])
+    assert torch.equal(torch.vmap(offloaded(kind))(batch), torch.vmap(plain(kind))(batch))
+
+
+def test_a_fork_copies_ahead_on_a_thread_of_its_own():
+    net = offloaded(gpu="60%", prefetch=1)
+    net(X)
+
+    def in_a_fork():
+        torch.set_num_threads(1)  # OpenMP's threads do not survive a fork either.
+        sys.exit(not torch.equal(net(X), plain()(X)))
+
+    (process := multiprocessing.get_context("fork").Process(target=in_a_fork)).start()
+    process.join(60)
+    process.kill()
+    assert process.exitcode == 0
