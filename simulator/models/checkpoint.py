@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import warnings
+import weakref
 import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -60,23 +61,23 @@ class Stored:
         )
 
 
-@dataclass(frozen=True)
 class WeightsFile:
-    size: int
-    mapped: tuple[Path, os.stat_result] | None = None  # None if nobody can write to what the views read
+    def __init__(self, size: int, mapped: Path | None = None) -> None:
+        """`mapped` is left out where nobody can write to what the views read."""
+        self.size, self._path = size, mapped
+        if mapped is not None:
+            # A descriptor follows the file as its mapping does, when it is renamed, deleted or replaced.
+            self._descriptor = os.open(mapped, os.O_RDONLY)
+            weakref.finalize(self, os.close, self._descriptor)
+            self._modified = os.fstat(self._descriptor).st_mtime_ns
 
     def require_unchanged(self) -> None:
-        """A file that is deleted, or replaced by renaming, stays mapped as it was. One that is written to does not."""
-        if self.mapped is None:
+        if self._path is None:
             return
-        path, then = self.mapped
-        try:
-            now = path.stat()
-        except OSError:
-            return
-        if os.path.samestat(now, then) and (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns):
+        now = os.fstat(self._descriptor)
+        if (now.st_size, now.st_mtime_ns) != (self.size, self._modified):
             raise RunError(
-                f"{path} has changed since the model was loaded, and weights are read from it in place. "
+                f"{self._path} has changed since the model was loaded, and weights are read from it in place. "
                 "Load the model again, and save new checkpoints under another name."
             )
 
@@ -112,9 +113,8 @@ def open_checkpoint(path: Path) -> Checkpoint:
     for name in names:
         read = _safetensors if name.endswith(".safetensors") else _pickled
         try:
-            file = (folder / name).resolve()
-            status, in_place = file.stat(), read is _safetensors or zipfile.is_zipfile(file)
-            files[name] = WeightsFile(status.st_size, (file, status) if in_place else None)
+            in_place = read is _safetensors or zipfile.is_zipfile(folder / name)
+            files[name] = WeightsFile((folder / name).stat().st_size, folder / name if in_place else None)
             content = read(folder / name)
             extra |= {key: content.pop(key) for key in list(content) if key.endswith("_extra_state")}
             tensors |= {key: Stored.whole(name, view) for key, view in content.items()}

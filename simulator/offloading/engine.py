@@ -16,16 +16,19 @@ from simulator.devices.journal import Journal
 from simulator.errors import InputError
 from simulator.models.checkpoint import WeightsFile
 from simulator.offloading.cache import Group
-from simulator.offloading.lodging import RAISE_THE_BUDGET, refuse_backward
+from simulator.offloading.changes import Changes
 from simulator.offloading.mover import CPU, DISK, GPU
 from simulator.offloading.planner import Plan
 from simulator.offloading.tiers import Tiers
 from simulator.offloading.units import Layer, Structure
+from simulator.offloading.watched import RAISE_THE_BUDGET, refuse_backward
 from simulator.offloading.weights import Block
+from simulator.offloading.wrapping import wrap_method
 from simulator.progress import Progress
 from simulator.trace import events
 
 Storages = Mapping[Block, torch.UntypedStorage]
+_PATIENCE = 30.0  # seconds
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
@@ -50,11 +53,11 @@ class Engine:
         # Copying ahead into the next pass is done only where one is known to come, so no copy is wasted.
         self.passes_to_come = 0
         self._files, self._settings = files, settings
-        self._files_in_use = dict(files or {})
+        self.changes = Changes(files or {})
         self._unit_of = {block: unit for unit in structure.units for block in unit.blocks}
         self._first_user = {unit: layer for layer in reversed(structure.layers) for unit in layer.units}
         self._lock = threading.RLock()  # There is one room on the GPU, so threads that share the model take turns.
-        self._depth = self._steps = 0
+        self._user = self._depth = self._steps = 0
         self._interrupted = self._in_step = self._in_forward = False
         self._step_start: Mark | None = None
         self._running: dict[object, tuple[Layer, Mark]] = {}
@@ -69,7 +72,7 @@ class Engine:
         plan = self.tiers.plan
         on_disk = [self.tiers.units[name] for name in self.tiers.units.keys() - {*plan.on_gpu, *plan.on_cpu}]
         read = {part.file for unit in on_disk for block in unit.blocks for _, part in block.sources}
-        self._files_in_use = {name: file for name, file in self._files_in_use.items() if name in read}
+        self.changes.files = [file for name, file in (self._files or {}).items() if name in read]
         # Wrapping `forward`, unlike hooks, leaves torch's fast paths on, and cleans up after a KeyboardInterrupt.
         for layer in self.structure.layers:
             wrap_method(layer.module, "forward", functools.partial(self.run_layer, layer))
@@ -78,6 +81,8 @@ class Engine:
     @contextmanager
     def session(self) -> Iterator[None]:
         """Whatever uses the weights does so in here. When the outermost one ends, nothing is under way."""
+        if self._depth and self._user != threading.get_ident():
+            self._explain_a_long_wait()
         with self._lock:
             if self._depth:
                 yield
@@ -85,15 +90,16 @@ class Engine:
             caching = torch.is_autocast_cache_enabled()
             with self.journal.page():
                 try:
-                    self._depth = 1
+                    self._user, self._depth = threading.get_ident(), 1
                     torch.set_autocast_cache_enabled(False)  # It would keep a cast copy of every weight.
                     self.device.enter()
                     if self._interrupted:
                         self._recover()
-                    self._require_unchanged_files()
+                    # Before reading, since a mapped file that has shrunk ends the process, and before any result.
+                    self.changes.require_none()
                     self._interrupted = True
                     yield
-                    self._require_unchanged_files()
+                    self.changes.require_none()
                     self.tiers.drop_idle()
                     self._interrupted = False
                 finally:
@@ -121,7 +127,7 @@ class Engine:
                 output = forward(*args, **kwargs)
             finally:
                 self._in_forward = self._in_step = False
-            self._require_unchanged_files()
+            self.changes.require_none()
             self.tiers.drop_idle(but=list(self.tiers.underway) if self.passes_to_come else ())
             self.tiers.order.end_pass()
             self.journal.note(events.Step, self._step_start, self._mark(), index=self._steps)
@@ -240,10 +246,15 @@ class Engine:
     def _mark(self) -> Mark | None:
         return self.device.mark() if self.journal.recording else None
 
-    def _require_unchanged_files(self) -> None:
-        """Before reading, since a mapped file that has shrunk ends the process, and again before a result is used."""
-        for file in self._files_in_use.values():
-            file.require_unchanged()
+    def _explain_a_long_wait(self) -> None:
+        if self._lock.acquire(timeout=_PATIENCE):
+            self._lock.release()
+        else:
+            warnings.warn(
+                "Still waiting for another thread's call to this offloaded model to end. If that call is waiting for "
+                "this thread, as a hook or a streamer can, neither will go on.",
+                stacklevel=1,
+            )
 
     def _recover(self) -> None:
         self.tiers.reset()
@@ -283,9 +294,3 @@ def _without_saving() -> Any:
     if not torch.is_grad_enabled():
         return ExitStack()
     return torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, refuse_backward)
-
-
-def wrap_method(instance: object, name: str, around: Callable[..., Any]) -> None:
-    """Routes calls through `around(method, *args, **kwargs)`, keeping the signature, which `generate` inspects."""
-    method = getattr(instance, name)
-    setattr(instance, name, functools.update_wrapper(functools.partial(around, method), method))

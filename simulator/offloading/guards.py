@@ -1,5 +1,6 @@
-"""What a whole offloaded model does when it is saved, moved, cast or loaded into."""
+"""What an offloaded model, or a part of one, does when it is saved, moved, cast or loaded into."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -7,16 +8,25 @@ import torch
 from torch import nn
 
 from simulator.errors import InputError
-from simulator.offloading.engine import wrap_method
+from simulator.offloading.changes import Changes
 from simulator.offloading.placeholder import Placeholder
 from simulator.offloading.weights import Layout
+from simulator.offloading.wrapping import wrap_method
 
 
-def guard(model: nn.Module, device: torch.device) -> None:
-    model._register_state_dict_hook(_load_placeholders)
+def guard(model: nn.Module, device: torch.device, changes: Changes) -> None:
     wrap_method(model, "load_state_dict", _refuse_loading)
     for module in model.modules():
-        _guard_casts(module, device)
+        methods: dict[str, Callable[..., Any]] = {
+            "_apply": functools.partial(_refuse_casts, module, device),
+            "_load_from_state_dict": functools.partial(_load_unless_streamed, module),
+            "state_dict": functools.partial(_state_with_values, changes, module is model),
+        }
+        if isinstance(module, nn.RNNBase):
+            # Either would take a copy of the weights for itself.
+            methods |= {"flatten_parameters": _skip, "_update_flat_weights": functools.partial(_relist, module)}
+        for name, around in methods.items():
+            wrap_method(module, name, around, copied=False)
         tables: list[dict[str, Any]] = [module._parameters, module._buffers]
         for table in tables:
             for key, tensor in table.items():
@@ -26,36 +36,64 @@ def guard(model: nn.Module, device: torch.device) -> None:
                     table[key] = (
                         nn.Parameter(moved, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else moved
                     )
-        if isinstance(module, nn.RNNBase):
-            # Either would take a copy of the weights for itself. Its list of them is kept current by the engine.
-            vars(module).update(flatten_parameters=_nothing, _update_flat_weights=_nothing)
 
 
-def _nothing() -> None:
+def _skip(original: Any) -> None:
     pass
 
 
-def _guard_casts(module: nn.Module, device: torch.device) -> None:
-    def apply(original: Any, change: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> nn.Module:
-        for dtype in {tensor.dtype for tensor in (*module.parameters(), *module.buffers())}:
-            changed = change(torch.empty(0, dtype=dtype, device=device))
-            if (changed.dtype, changed.device) != (dtype, device):
-                raise InputError(
-                    "An offloaded model cannot be moved or cast. Choose its device and dtype when you load it."
-                )
-        return module
+def _relist(rnn: nn.RNNBase, original: Any) -> None:
+    """In place, since the engine binds weights into this very list."""
+    rnn._flat_weights[:] = [getattr(rnn, name, None) for name in rnn._flat_weights_names]
 
-    wrap_method(module, "_apply", apply)
+
+def _refuse_casts(
+    module: nn.Module,
+    device: torch.device,
+    original: Any,
+    change: Callable[[torch.Tensor], torch.Tensor],
+    recurse: bool = True,
+) -> nn.Module:
+    for dtype, order in {(tensor.dtype, _dim_order(tensor)) for tensor in (*module.parameters(), *module.buffers())}:
+        probe = torch.empty_permuted((2,) * len(order), order, dtype=dtype, device=device)
+        changed = change(probe)
+        if (changed.dtype, changed.device, changed.stride()) != (dtype, device, probe.stride()):
+            raise InputError(
+                "An offloaded model cannot be moved or cast. Choose its device, dtype and memory format before "
+                "offloading it, or when you load it."
+            )
+    return module
+
+
+def _dim_order(tensor: torch.Tensor) -> tuple[int, ...]:
+    """Memory formats are for four and five dimensions."""
+    return tensor.dim_order() if tensor.ndim in (4, 5) else (0,)
 
 
 def _refuse_loading(*_: Any, **__: Any) -> NoReturn:
     raise InputError("An offloaded model cannot take new weights. Load them first, and offload afterwards.")
 
 
-def _load_placeholders(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+def _load_unless_streamed(module: nn.Module, original: Any, state: dict[str, Any], prefix: str, *rest: Any) -> Any:
+    """Refused up front, since the weights that stay on the GPU would otherwise change alone."""
+    for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+        if isinstance(tensor, Placeholder) and prefix + name in state:
+            _refuse_loading()
+    return original(state, prefix, *rest)
+
+
+def _state_with_values(changes: Changes, is_root: bool, original: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Savers look at storages, which placeholders lack. So a state dict holds real values, all in CPU RAM at once."""
+    state = original(*args, **kwargs)
+    if not is_root and kwargs.get("destination") is not None:
+        return state  # Left to the caller, so that tied weights are loaded once.
     loaded: dict[Any, torch.Tensor] = {}
-    for name, tensor in state.items():
-        if isinstance(tensor, Placeholder) and not getattr(tensor, "_is_param", False):
-            key = tensor._block, Layout.of(tensor)
-            state[name] = loaded[key] = loaded[key] if key in loaded else tensor.loaded()
+    with torch.inference_mode(False):
+        for name, tensor in state.items():
+            if isinstance(tensor, Placeholder) and not getattr(tensor, "_is_param", False):
+                if (key := (tensor._block, Layout.of(tensor))) not in loaded:
+                    loaded[key] = tensor.loaded()
+                state[name] = loaded[key]
+    for (block, _), copy in loaded.items():
+        changes.watch_copy(block.weights[0].name, copy)
+    return state

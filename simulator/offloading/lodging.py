@@ -4,7 +4,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import nn
@@ -13,56 +13,10 @@ from torch.utils.dlpack import from_dlpack
 from simulator.devices.base import Copies
 from simulator.errors import RunError
 from simulator.offloading.units import Unit
+from simulator.offloading.watched import RAISE_THE_BUDGET, WatchedBuffer, WatchedParameter, dressed, refuse_backward
 from simulator.offloading.weights import Block, Weight
 
 _LARGEST_STATISTIC = 2**18
-RAISE_THE_BUDGET = "Raise the GPU budget until it stays there; gpu='100%' keeps every weight on the GPU."
-
-
-def refuse_write(name: str) -> NoReturn:
-    raise RunError(
-        f"{name} is offloaded, and was written to or replaced. Only a copy of it is ever on the GPU, so the change "
-        f"would be lost. If the model is in training mode, call model.eval(). {RAISE_THE_BUDGET}"
-    )
-
-
-def refuse_backward(_: Any = None) -> NoReturn:
-    raise RunError(
-        "backward() cannot run through an offloaded model: its weights are dropped as soon as each layer is done. "
-        "Use it for inference, and detach() its output to train something on top."
-    )
-
-
-class Watched:
-    """A write through `.data` would not show in the version counter. One through `detach()` does."""
-
-    offloaded_name: str
-    # Defining `__torch_function__` would turn off torch's fast paths, and so change results.
-    __torch_function__: Any = torch._C._disabled_torch_function_impl
-
-    @property
-    def data(self: Any) -> Any:
-        return self.detach()
-
-    @data.setter
-    def data(self, value: Any) -> None:
-        if value is not self:
-            refuse_write(self.offloaded_name)
-
-
-class _WatchedParameter(Watched, nn.Parameter):
-    pass
-
-
-class _WatchedBuffer(Watched, torch.Tensor):
-    pass
-
-
-def dressed(tensor: Any, weight: Weight) -> torch.Tensor:
-    vars(tensor).update(weight.attributes, offloaded_name=weight.name)
-    if tensor.requires_grad:
-        tensor.register_hook(refuse_backward)
-    return tensor  # type: ignore[no-any-return]
 
 
 class Lodging:
@@ -101,7 +55,7 @@ class Lodging:
 
     def is_partly_bound(self) -> bool:
         pairs = zip(self.unit.weights, self.tensors, strict=True)
-        return any(table[key] is tensor for weight, tensor in pairs for table, key in weight.bindings)
+        return any(len(weight.lacking(tensor)) < len(weight.bindings) for weight, tensor in pairs)
 
     def remember_buffers(self) -> None:
         """Kernels such as batch norm's update buffers without touching their version counters."""
@@ -118,7 +72,7 @@ class Lodging:
             if not torch.equal(before, _raw(self.tensors[self.unit.weights.index(weight)].untyped_storage())):
                 return weight.name
         for weight, tensor, version in zip(self.unit.weights, self.tensors, self._versions, strict=True):
-            if tensor._version != version or not weight.is_bound_to(tensor):
+            if tensor._version != version or weight.lacking(tensor) != weight.replaced:
                 return weight.name
         return None
 
@@ -143,7 +97,9 @@ class Lodging:
                 if not quietly:
                     name = block.weights[0].name
                     warnings.warn(
-                        f"Something kept {name} after its layer ran. That copy is outside the budget.", stacklevel=1
+                        f"Something kept {name} after its layer ran. A tensor gets a copy, outside the budget. A "
+                        "NumPy array or pointer into a view of it cannot, and will read other weights: copy it first.",
+                        stacklevel=1,
                     )
 
     def _hand_over(self, block: Block, storage: torch.UntypedStorage, viewed: bool) -> None:
@@ -181,7 +137,7 @@ def _own_storage(memory: torch.Tensor) -> torch.UntypedStorage:
 
 
 def _tensor(weight: Weight, storage: torch.UntypedStorage, for_good: bool) -> torch.Tensor:
-    kinds = (torch.Tensor, nn.Parameter) if for_good else (_WatchedBuffer, _WatchedParameter)
+    kinds = (torch.Tensor, nn.Parameter) if for_good else (WatchedBuffer, WatchedParameter)
     # `requires_grad` is kept because it, too, selects kernels.
     return dressed(
         torch.Tensor._make_subclass(kinds[weight.is_parameter], weight.layout.on(storage), weight.requires_grad), weight

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from simulator.offloading.lodging import Watched, dressed, refuse_write
+from simulator.offloading.watched import Watched, dressed, refuse_write
 from simulator.offloading.weights import Block, Layout, Weight
 
 # Calls an operation with the storage of each of some blocks, which are on the GPU meanwhile.
@@ -48,24 +48,8 @@ class Placeholder(Watched, torch.Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"<offloaded {self.offloaded_name}: {list(self.shape)}, {self.dtype}>"
 
-    def loaded(self) -> torch.Tensor:
-        """The values, as a plain tensor on the CPU."""
-        return self.detach().to("cpu", copy=True)
-
     def tolist(self) -> Any:
         return self.loaded().tolist()
-
-    def numpy(self, *, force: bool = False) -> Any:
-        values = self.loaded().numpy()
-        values.flags.writeable = False
-        return values
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.loaded().__reduce_ex__(protocol)
-
-    def __deepcopy__(self, memo: Any) -> torch.Tensor:
-        values = self.detach().clone()
-        return torch.nn.Parameter(values, self.requires_grad) if getattr(self, "_is_param", False) else values
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]

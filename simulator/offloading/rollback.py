@@ -15,14 +15,17 @@ from simulator.offloading.weights import Weight
 class _Original(NamedTuple):
     reference: weakref.ref[torch.Tensor]
     device: torch.device
+    grad: torch.Tensor | None
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "_Original":
+        return cls(weakref.ref(tensor), tensor.device, tensor.grad if tensor.is_leaf else None)
 
 
 @contextmanager
 def restored_on_failure(units: Iterable[Unit], copies: dict[Unit, torch.Tensor]) -> Iterator[None]:
     """The model's own tensors are freed one unit at a time, as `copies` fills, so that RAM never holds it twice."""
-    originals = {
-        weight: _Original(weakref.ref(weight.bound), weight.bound.device) for unit in units for weight in unit.weights
-    }
+    originals = {weight: _Original.of(weight.bound) for unit in units for weight in unit.weights}
     try:
         yield
     except BaseException:
@@ -42,4 +45,5 @@ def _restore(unit: Unit, memory: torch.Tensor, originals: Mapping[Weight, _Origi
                 kind = nn.Parameter if weight.is_parameter else torch.Tensor
                 tensor = torch.Tensor._make_subclass(kind, weight.layout.on(storage, block.lead), weight.requires_grad)
                 vars(tensor).update(weight.attributes)
+                tensor.grad = originals[weight].grad
             weight.bind(tensor)

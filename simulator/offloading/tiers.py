@@ -11,12 +11,13 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from simulator.devices.base import Device, Mark
 from simulator.devices.journal import Journal
 from simulator.offloading.cache import Cache, Group, Order
-from simulator.offloading.lodging import Lodging, refuse_write
+from simulator.offloading.lodging import Lodging
 from simulator.offloading.mover import CPU, GPU, Mover, Shipment
 from simulator.offloading.placeholder import Lender, Placeholder
 from simulator.offloading.planner import Plan
 from simulator.offloading.rollback import restored_on_failure
 from simulator.offloading.units import Layer, Structure, Unit
+from simulator.offloading.watched import refuse_write
 from simulator.progress import Progress
 from simulator.trace import events
 
@@ -111,8 +112,8 @@ class Tiers:
         """Brings the units to the GPU and binds them. False if they do not fit beside those in use."""
         start = self._device.mark() if self._journal.recording else None
         for name in group:
-            if name not in self._in_use and (replaced := self._replaced_weight(name)):
-                refuse_write(replaced)
+            if name not in self._in_use:
+                self._respect_replacements(name)
         if not self._admit(group, self._in_use, "demand") and not self._admit(
             group, self._in_use, "demand", repack=True
         ):
@@ -262,6 +263,7 @@ class Tiers:
         for weight, placeholder in zip(self.units[name].weights, self._placeholders[name], strict=True):
             weight.bind(placeholder)
 
-    def _replaced_weight(self, name: str) -> str | None:
-        pairs = zip(self.units[name].weights, self._placeholders[name], strict=True)
-        return next((weight.name for weight, placeholder in pairs if not weight.is_bound_to(placeholder)), None)
+    def _respect_replacements(self, name: str) -> None:
+        """What the user has put in a placeholder's place, or swapped into it, is theirs, and is left there."""
+        for weight, placeholder in zip(self.units[name].weights, self._placeholders[name], strict=True):
+            weight.replaced = weight.lacking(placeholder if type(placeholder) is Placeholder else None)

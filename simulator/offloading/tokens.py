@@ -11,7 +11,8 @@ from transformers import AutoTokenizer, PreTrainedModel, StoppingCriteria, Stopp
 from simulator.devices.base import Mark
 from simulator.devices.journal import Journal
 from simulator.models.transformers_adapter import quiet_transformers
-from simulator.offloading.engine import Engine, wrap_method
+from simulator.offloading.engine import Engine
+from simulator.offloading.wrapping import wrap_method
 from simulator.trace import events
 
 _UNFINISHED_CHARACTER = "\ufffd"

@@ -48,6 +48,8 @@ class Weight:
     # Each (table, key) under which a module holds this tensor; several if it is tied.
     bindings: list[tuple[Any, Any]] = field(default_factory=list)
     meta_tensor: torch.Tensor | None = None
+    # Those of the bindings under which the user has since put something else, or nothing.
+    replaced: set[int] = field(default_factory=set)
 
     def retire_meta_tensor(self, placeholder: torch.Tensor) -> None:
         """A closure may still hold the meta tensor, which can compute garbage. It becomes a placeholder, in place."""
@@ -62,14 +64,20 @@ class Weight:
         return table[key]  # type: ignore[no-any-return]
 
     def bind(self, tensor: torch.Tensor) -> None:
-        for table, key in self.bindings:
-            table[key] = tensor
+        for index, (table, key) in enumerate(self.bindings):
+            if index not in self.replaced:
+                table[key] = tensor
 
-    def is_bound_to(self, tensor: torch.Tensor) -> bool:
-        try:
-            return all(table[key] is tensor for table, key in self.bindings)
-        except LookupError:
-            return False
+    def lacking(self, tensor: torch.Tensor | None) -> set[int]:
+        """The bindings that do not hold the tensor."""
+        return {index for index, binding in enumerate(self.bindings) if not _holds(*binding, tensor)}
+
+
+def _holds(table: Any, key: Any, tensor: torch.Tensor | None) -> bool:
+    try:
+        return tensor is not None and table[key] is tensor
+    except LookupError:
+        return False
 
 
 @dataclass(eq=False)

@@ -4,10 +4,12 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+import tracereel
 from simulator.offloading.arrangement import Arrangement, Options
 from simulator.offloading.weights import find_blocks
 
 WIDTH = 24
+X = torch.randn(5, WIDTH, generator=torch.Generator().manual_seed(0))
 
 
 def linear():
@@ -158,3 +160,13 @@ def smallest_budget(net, device="cpu"):
     options = Options.checked(device=device)
     blocks = find_blocks(net, None, options.device.torch_device, options.device.alignment)
     return Arrangement.planned(net, blocks, options).smallest_budget
+
+
+def plain(kind=linear):
+    torch.manual_seed(0)
+    return nn.Sequential(kind(), kind(), kind(), kind()).eval()
+
+
+def offloaded(kind=linear, **options):
+    net = plain(kind)
+    return tracereel.offload(net, **{"gpu": smallest_budget(net), "device": "cpu"} | options)

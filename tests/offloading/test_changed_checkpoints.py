@@ -47,6 +47,15 @@ def test_a_file_that_is_written_to_is_named(tmp_path, name, change):
             use()
 
 
+def test_a_file_is_followed_when_it_is_renamed(tmp_path):
+    net = streamed(path := saved(tmp_path / "net.bin"))
+    path = path.rename(tmp_path / "previous.bin")
+    assert torch.equal(net(X), stack()(X))
+    overwrite(path)
+    with pytest.raises(TracereelError, match="has changed"):
+        net(X)
+
+
 @pytest.mark.parametrize("prefetch", [0, 1])
 def test_a_write_in_the_middle_of_a_pass_gives_no_result(tmp_path, prefetch):
     net = streamed(path := saved(tmp_path / "net.bin"), prefetch=prefetch)

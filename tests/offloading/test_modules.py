@@ -18,12 +18,11 @@ from simulator.offloading.planner import POLICIES
 from simulator.trace.audit import audit
 from simulator.trace.events import Compute
 from simulator.trace.summary import summarise_offload
-from tests.offloading.nets import KINDS, WIDTH, Borrows, Routed, SharesStorage, Tied, linear, smallest_budget
+from tests.offloading.nets import KINDS, WIDTH, Borrows, Routed, SharesStorage, Tied, X, linear, smallest_budget
 from tracereel import TracereelError
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(working memory|nested tensors)")
 MODES = [torch.no_grad, torch.inference_mode, torch.enable_grad]
-X = torch.randn(5, WIDTH, generator=torch.Generator().manual_seed(0))
 INPUTS = [X, X.flip(0), X[1:] * 2]
 
 
@@ -202,13 +201,6 @@ def test_misuse_is_refused_and_harms_nothing(misuse, words):
     assert torch.equal(net.to("cpu").float()(X), stack()(X))
 
 
-def test_a_weight_that_was_replaced_is_named():
-    net = tight(stack())
-    net[2].weight = nn.Parameter(torch.zeros(WIDTH, WIDTH))
-    with pytest.raises(TracereelError, match=r"2\.weight is offloaded"):
-        net(X)
-
-
 def test_weights_load_on_use_outside_any_forward():
     net, twin, file = tight(stack()), stack(), io.BytesIO()
     assert net[1].weight.tolist() == twin[1].weight.tolist()
@@ -328,7 +320,7 @@ def test_a_weight_in_a_closure_and_extra_state_come_from_the_checkpoint(tmp_path
 
 
 def test_an_undeclared_write_to_a_buffer_is_noticed_in_eval_mode_too():
-    net = nn.Sequential(linear(), Writes(lambda self, x: self.mean.numpy().fill(1))).eval()
+    net = nn.Sequential(linear(), Writes(lambda self, x: self.mean[:].numpy().fill(1))).eval()
     with pytest.raises(TracereelError, match=r"1\.mean is offloaded"):
         tight(net)(X)
 

@@ -4,19 +4,12 @@ import itertools
 
 import pytest
 import torch
-from torch import nn
 
 import tracereel
 from simulator.devices.emulated import EmulatedGpu
-from tests.offloading.nets import KINDS, WIDTH, linear
+from tests.offloading.nets import KINDS, X, plain
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(working memory|nested tensors)")
-X = torch.randn(5, WIDTH, generator=torch.Generator().manual_seed(0))
-
-
-def build(kind):
-    torch.manual_seed(0)
-    return nn.Sequential(kind(), kind(), kind(), kind()).eval()
 
 
 def interrupted(net, moment, **options):
@@ -53,7 +46,7 @@ def described(net):
 @pytest.mark.parametrize("options", [{}, {"cpu": "20%"}, {"policy": "lru"}], ids=str)
 @torch.no_grad()
 def test_the_model_is_as_it_was_and_can_be_offloaded_again(kind, options):
-    net = build(kind)
+    net = plain(kind)
     before, expected, moment = described(net), net(X), 0
     while interrupted(net, moment, **options):
         assert described(net) == before
@@ -64,7 +57,7 @@ def test_the_model_is_as_it_was_and_can_be_offloaded_again(kind, options):
 
 
 def test_an_optimizer_still_trains_the_model():
-    net = build(linear)
+    net = plain()
     optimizer, before = torch.optim.SGD(net.parameters(), lr=1), net[0].weight.detach().clone()
     assert interrupted(net, moment=3)
     net(X).sum().backward()
@@ -72,10 +65,18 @@ def test_an_optimizer_still_trains_the_model():
     assert not torch.equal(net[0].weight, before)
 
 
+def test_gradients_are_kept():
+    net = plain()
+    net(X).sum().backward()
+    gradients = [parameter.grad for parameter in net.parameters()]
+    assert interrupted(net, moment=3)
+    torch.testing.assert_close([parameter.grad for parameter in net.parameters()], gradients)
+
+
 def test_a_model_on_the_meta_device_can_be_tried_again(tmp_path):
-    torch.save(build(linear).state_dict(), tmp_path / "net.bin")
+    torch.save(plain().state_dict(), tmp_path / "net.bin")
     with torch.device("meta"):
-        net = build(linear)
+        net = plain()
     assert interrupted(net, moment=2, cpu="100%", checkpoint=tmp_path / "net.bin")
     assert all(parameter.is_meta for parameter in net.parameters())
-    assert torch.equal(tracereel.offload(net, checkpoint=tmp_path / "net.bin", device="cpu")(X), build(linear)(X))
+    assert torch.equal(tracereel.offload(net, checkpoint=tmp_path / "net.bin", device="cpu")(X), plain()(X))

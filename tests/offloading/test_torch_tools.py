@@ -2,27 +2,17 @@
 
 import multiprocessing
 import sys
+import threading
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from torch import nn
 
-import tracereel
-from tests.offloading.nets import KINDS, WIDTH, ReadsItsChildren, ReturnsItsWeights, linear, smallest_budget
+from tests.offloading.nets import KINDS, ReadsItsChildren, ReturnsItsWeights, X, linear, offloaded, plain
 from tracereel import TracereelError
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(working memory|nested tensors|is deprecated)")
-X = torch.randn(5, WIDTH, generator=torch.Generator().manual_seed(0))
-
-
-def plain(kind=linear):
-    torch.manual_seed(0)
-    return nn.Sequential(kind(), kind(), kind(), kind()).eval()
-
-
-def offloaded(kind=linear, **options):
-    net = plain(kind)
-    return tracereel.offload(net, **{"gpu": smallest_budget(net), "device": "cpu"} | options)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -88,3 +78,18 @@ def test_a_fork_copies_ahead_on_a_thread_of_its_own():
     process.join(60)
     process.kill()
     assert process.exitcode == 0
+
+
+def test_a_thread_that_waits_long_for_the_model_says_why(monkeypatch):
+    monkeypatch.setattr("simulator.offloading.engine._PATIENCE", 0.01)
+    net, warned, calls = offloaded(), threading.Event(), []
+    monkeypatch.setattr(warnings, "warn", lambda message, **_: "another thread" in message and warned.set())
+
+    def wait_for_a_thread(*_):
+        calls.append(pool.submit(net[3], X))
+        assert warned.wait(60)
+
+    net[0].register_forward_hook(wait_for_a_thread)
+    with ThreadPoolExecutor(1) as pool:
+        net(X)
+    assert torch.equal(calls[0].result(), plain()[3](X))

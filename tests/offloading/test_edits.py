@@ -1,0 +1,144 @@
+"""Changing an offloaded model, or taking things from it, does what it does to a plain one, or is refused."""
+
+import copy
+import io
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import save
+from torch import nn
+from torch.func import functional_call
+from torch.nn.utils import parametrizations, prune
+
+import tracereel
+from simulator.offloading.planner import POLICIES
+from simulator.trace.audit import audit
+from tests.offloading.nets import WIDTH, X, linear, offloaded, plain
+from tracereel import TracereelError
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = linear()
+
+    def forward(self, x):
+        return x + self.inner(x)
+
+
+class Doubled(Block):
+    def forward(self, x):
+        return x + 2 * self.inner(x)
+
+
+def ones():
+    return nn.Parameter(torch.ones(WIDTH, WIDTH))
+
+
+EDITS = {
+    "a new weight": lambda net: setattr(net[3].inner, "weight", ones()),
+    "no bias": lambda net: setattr(net[3].inner, "bias", None),
+    "another layer's weight": lambda net: setattr(net[3].inner, "weight", net[2].inner.weight),
+    "swapped tensors": lambda net: torch.utils.swap_tensors(net[3].inner.weight, ones()),
+    "pruning": lambda net: prune.l1_unstructured(net[3].inner, "weight", 0.3),
+    "weight norm": lambda net: parametrizations.weight_norm(net[3].inner),
+    "another class": lambda net: setattr(net[3], "__class__", Doubled),
+}
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+@pytest.mark.parametrize("edit", EDITS)
+@pytest.mark.filterwarnings("ignore:.*working memory")
+@torch.no_grad()
+def test_an_edit_between_calls_takes_effect(tmp_path, edit, policy):
+    with tracereel.record(tmp_path / "run.jsonl"):
+        net, twin = offloaded(Block, gpu="60%", policy=policy), plain(Block)
+        before = net(X)
+        EDITS[edit](net), EDITS[edit](twin)
+        assert not torch.equal(twin(X), before)
+        torch.testing.assert_close([net(X), net(X)], [twin(X)] * 2, rtol=0, atol=0)
+    torch.testing.assert_close(net.state_dict(), twin.state_dict(), rtol=0, atol=0)
+    assert audit(tracereel.read(tmp_path / "run.jsonl").run()) == []
+
+
+def test_a_functional_call_uses_its_weights_and_leaves_the_models():
+    net, doubled = offloaded(Block), {name: value * 2 for name, value in plain(Block).state_dict().items()}
+    assert torch.equal(functional_call(net, doubled, X), functional_call(plain(Block), doubled, X))
+    assert torch.equal(net(X), plain(Block)(X))
+
+
+def test_an_rnn_never_ignores_the_weights_of_a_functional_call():
+    twin, zeros = nn.GRU(WIDTH, WIDTH), {"0.weight_ih_l0": torch.zeros(3 * WIDTH, WIDTH)}
+    net = tracereel.offload(nn.Sequential(copy.deepcopy(twin)), "100%", device="cpu")
+    assert torch.equal(functional_call(net, zeros, X)[0], functional_call(nn.Sequential(twin), zeros, X)[0])
+    assert torch.equal(net(X)[0], twin(X)[0])
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_an_edit_through_the_state_dict_is_refused_at_the_next_use(mode):
+    net = offloaded(Block)
+    with mode():
+        state = net.state_dict()
+        assert torch.equal(net(X), plain(Block)(X))
+        state["3.inner.weight"][0].zero_()
+        del state
+        with pytest.raises(TracereelError, match=r"3\.inner\.weight .* through state_dict"):
+            net(X)
+        assert torch.equal(net(X), plain(Block)(X))
+
+
+def test_loading_through_a_parent_changes_nothing_unless_it_can_change_all():
+    whole = nn.Sequential(offloaded(Block, gpu="60%"), linear())
+    with pytest.raises(TracereelError, match="cannot take new weights"):
+        whole.load_state_dict({name: value * 2 for name, value in whole.state_dict().items()})
+    whole.load_state_dict({"1.weight": ones()}, strict=False)
+    assert torch.equal(whole[0](X), plain(Block)(X))
+    assert torch.equal(whole[1].weight, ones())
+
+
+def test_a_part_can_be_saved():
+    assert save(offloaded(Block)[3].state_dict()) == save(plain(Block)[3].state_dict())
+
+
+def pickled(thing):
+    torch.save(thing, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, pickled])
+@pytest.mark.parametrize("index", [0, 3], ids=["on the GPU", "streamed"])
+def test_a_copy_of_a_part_of_a_layer_is_a_plain_module(duplicate, index):
+    net = offloaded(Block, gpu="60%")
+    part = duplicate(net[index].inner).double()
+    assert torch.equal(part(X.double()), plain(Block)[index].inner.double()(X.double()))
+    nn.init.zeros_(part.weight)
+    assert torch.equal(net(X), plain(Block)(X))
+
+
+@pytest.mark.parametrize(
+    "take",
+    [
+        lambda weight: weight.detach().cpu().numpy(),
+        lambda weight: np.asarray(weight.data),
+        lambda weight: weight.numpy(force=True),
+        lambda weight: np.from_dlpack(weight.detach()),
+        lambda weight: copy.deepcopy(weight.detach()).numpy(),
+        lambda weight: pickled(weight.detach()).numpy(),
+    ],
+)
+def test_a_weight_that_is_taken_out_of_torch_stays_right(take):
+    net, taken = offloaded(Block), []
+    for block in net:
+        block.inner.register_forward_hook(lambda module, *_: taken.append(take(module.weight)))
+    net(X)
+    expected = [take(block.inner.weight) for block in plain(Block)]
+    assert np.array_equal(taken, expected)
+    assert np.array_equal([take(block.inner.weight) for block in net], expected)
+
+
+def test_another_memory_format_is_refused():
+    net = nn.Sequential(*(nn.Conv2d(4, 4, 3) for _ in range(3))).to(memory_format=torch.channels_last)
+    tracereel.offload(net, device="cpu").to(memory_format=torch.channels_last)
+    with pytest.raises(TracereelError, match="memory format"):
+        net.to(memory_format=torch.contiguous_format)
