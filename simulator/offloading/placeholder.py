@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from simulator.errors import RunError
 from simulator.offloading.watched import Watched, dressed, refuse_write
 from simulator.offloading.weights import Block, Layout, Weight
 
@@ -109,3 +110,17 @@ def _refuse_writes(func: Any, args: Any, kwargs: Any) -> None:
     for leaf in tree_leaves([given.get(name) for name in written]):
         if isinstance(leaf, Placeholder):
             refuse_write(leaf.offloaded_name)
+
+
+def _may_lend_storage(tensor: torch.Tensor, source: torch.Tensor) -> Any:
+    """torch asks this in `tensor.data = source`, which would leave a plain tensor with a null pointer."""
+    if isinstance(source, Placeholder) and not isinstance(tensor, Placeholder):
+        raise RunError(
+            f"{source.offloaded_name} is offloaded, so another tensor cannot share its memory. Assign a clone() of it."
+        )
+    return torch.ops.aten._has_compatible_shallow_copy_type.default.decompose(tensor, source)
+
+
+# The question is answered before `__torch_dispatch__` could hear it. This key comes first, and plain tensors lack it.
+_LIBRARY: Any = torch.library.Library("aten", "IMPL")
+_LIBRARY.impl("_has_compatible_shallow_copy_type", _may_lend_storage, "PythonTLSSnapshot")

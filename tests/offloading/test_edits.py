@@ -8,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import save
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.func import functional_call
 from torch.nn.utils import parametrizations, prune
 
@@ -142,3 +143,19 @@ def test_another_memory_format_is_refused():
     tracereel.offload(net, device="cpu").to(memory_format=torch.channels_last)
     with pytest.raises(TracereelError, match="memory format"):
         net.to(memory_format=torch.contiguous_format)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_another_tensor_cannot_take_a_placeholder_as_its_data(mode):
+    weight, table = offloaded(Block)[3].inner.weight, nn.Embedding(WIDTH, WIDTH)
+    with mode(), pytest.raises(TracereelError, match=r"3\.inner\.weight .* clone"):
+        table.weight.data = weight.data
+    table.weight.data = weight.data.clone()
+    assert torch.equal(table(torch.arange(WIDTH)), plain(Block)[3].inner.weight)
+
+
+def test_other_tensor_subclasses_still_take_data():
+    offloaded(Block)
+    with FakeTensorMode():
+        (fake := torch.ones(2)).data = torch.ones(3)
+    assert fake.shape == (3,)
