@@ -102,5 +102,5 @@ class Arrangement:
             settings.setdefault("dtype", str(largest.layout.dtype).removeprefix("torch."))
         engine = Engine(self.structure, files, plan, device, settings)
         engine.attach(self.model, progress)
-        guard(self.model, device.torch_device, engine.changes)
+        guard(self.model, engine)
         return engine

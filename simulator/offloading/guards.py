@@ -8,19 +8,20 @@ import torch
 from torch import nn
 
 from simulator.errors import InputError
-from simulator.offloading.changes import Changes
+from simulator.offloading.engine import Engine
 from simulator.offloading.placeholder import Placeholder
 from simulator.offloading.weights import Layout
 from simulator.offloading.wrapping import wrap_method
 
 
-def guard(model: nn.Module, device: torch.device, changes: Changes) -> None:
+def guard(model: nn.Module, engine: Engine) -> None:
+    device = engine.device.torch_device
     wrap_method(model, "load_state_dict", _refuse_loading)
     for module in model.modules():
         methods: dict[str, Callable[..., Any]] = {
             "_apply": functools.partial(_refuse_casts, module, device),
             "_load_from_state_dict": functools.partial(_load_unless_streamed, module),
-            "state_dict": functools.partial(_state_with_values, changes, module is model),
+            "state_dict": functools.partial(_state_with_values, engine, module is model),
         }
         if isinstance(module, nn.RNNBase):
             # Either would take a copy of the weights for itself.
@@ -82,18 +83,24 @@ def _load_unless_streamed(module: nn.Module, original: Any, state: dict[str, Any
     return original(state, prefix, *rest)
 
 
-def _state_with_values(changes: Changes, is_root: bool, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _state_with_values(engine: Engine, is_root: bool, original: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Savers look at storages, which placeholders lack. So a state dict holds real values, all in CPU RAM at once."""
     state = original(*args, **kwargs)
     if not is_root and kwargs.get("destination") is not None:
         return state  # Left to the caller, so that tied weights are loaded once.
+    absent = {
+        name: tensor
+        for name, tensor in state.items()
+        if isinstance(tensor, Placeholder) and not getattr(tensor, "_is_param", False)
+    }
+    if not absent:
+        return state
     loaded: dict[Any, torch.Tensor] = {}
-    with torch.inference_mode(False):
-        for name, tensor in state.items():
-            if isinstance(tensor, Placeholder) and not getattr(tensor, "_is_param", False):
-                if (key := (tensor._block, Layout.of(tensor))) not in loaded:
-                    loaded[key] = tensor.loaded()
-                state[name] = loaded[key]
-    for (block, _), copy in loaded.items():
-        changes.watch_copy(block.weights[0].name, copy)
+    # One session for all, since each session checks every file and every earlier copy.
+    with torch.inference_mode(False), engine.session():
+        for name, tensor in absent.items():
+            if (key := (tensor._block, Layout.of(tensor))) not in loaded:
+                loaded[key] = tensor.loaded()
+                engine.changes.watch_copy(tensor._block.weights[0].name, loaded[key])
+            state[name] = loaded[key]
     return state
