@@ -111,15 +111,15 @@ def open_checkpoint(path: Path) -> Checkpoint:
     files: dict[str, WeightsFile] = {}
     extra: dict[str, Any] = {}
     for name in names:
-        read = _safetensors if name.endswith(".safetensors") else _pickled
+        file, is_safetensors = folder / name, name.endswith(".safetensors")
         try:
-            in_place = read is _safetensors or zipfile.is_zipfile(folder / name)
-            files[name] = WeightsFile((folder / name).stat().st_size, folder / name if in_place else None)
-            content = read(folder / name)
+            mappable = is_safetensors or zipfile.is_zipfile(file)
+            files[name] = WeightsFile(file.stat().st_size, file if mappable else None)
+            content = _safetensors(file) if is_safetensors else _pickled(file, mappable)
             extra |= {key: content.pop(key) for key in list(content) if key.endswith("_extra_state")}
             tensors |= {key: Stored.whole(name, view) for key, view in content.items()}
         except (SafetensorError, OSError, RuntimeError, EOFError, LookupError, ValueError) as error:
-            raise InputError(f"Cannot read {folder / name}: {error}. If it is damaged, download it again.") from None
+            raise InputError(f"Cannot read {file}: {error}. If it is damaged, download it again.") from None
     return Checkpoint(files, tensors, extra)
 
 
@@ -143,8 +143,7 @@ def _safetensors(path: Path) -> dict[str, torch.Tensor]:
         return {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
 
 
-def _pickled(path: Path) -> dict[str, torch.Tensor]:
-    mappable = zipfile.is_zipfile(path)
+def _pickled(path: Path, mappable: bool) -> dict[str, torch.Tensor]:
     try:
         content: Any = torch.load(path, map_location="cpu", weights_only=True, mmap=mappable)
     except pickle.UnpicklingError:
