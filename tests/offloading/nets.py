@@ -162,11 +162,14 @@ def smallest_budget(net, device="cpu"):
     return Arrangement.planned(net, blocks, options).smallest_budget
 
 
-def plain(kind=linear):
-    torch.manual_seed(0)
+def plain(kind=linear, seed=0):
+    torch.manual_seed(seed)
     return nn.Sequential(kind(), kind(), kind(), kind()).eval()
 
 
-def offloaded(kind=linear, **options):
-    net = plain(kind)
+def tight(net, **options):
     return tracereel.offload(net, **{"gpu": smallest_budget(net), "device": "cpu"} | options)
+
+
+def offloaded(kind=linear, **options):
+    return tight(plain(kind), **options)

@@ -6,30 +6,22 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import save_file
-from torch import nn
 
 import tracereel
 from tests.models import generate, llama_config, save_model
-from tests.offloading.nets import WIDTH, linear
+from tests.offloading.nets import X, plain
 from tracereel import TracereelError
-
-X = torch.ones(2, WIDTH)
-
-
-def stack(seed=0):
-    torch.manual_seed(seed)
-    return nn.Sequential(*(linear() for _ in range(4)))
 
 
 def saved(path, seed=0):
-    (torch.save if path.suffix == ".bin" else save_file)(stack(seed).state_dict(), path)
+    (torch.save if path.suffix == ".bin" else save_file)(plain(seed=seed).state_dict(), path)
     os.utime(path, (0, 0))  # A test can write twice within one tick of the file system's clock.
     return path
 
 
 def streamed(path, cpu=0, **options):
     with torch.device("meta"):
-        return tracereel.offload(stack(), "50%", cpu, checkpoint=path, device="cpu", **options)
+        return tracereel.offload(plain(), "50%", cpu, checkpoint=path, device="cpu", **options)
 
 
 def overwrite(path):
@@ -40,7 +32,7 @@ def overwrite(path):
 @pytest.mark.parametrize("change", [overwrite, lambda path: os.truncate(path, 0)], ids=["overwritten", "emptied"])
 def test_a_file_that_is_written_to_is_named(tmp_path, name, change):
     net = streamed(path := saved(tmp_path / name))
-    assert torch.equal(net(X), stack()(X))
+    assert torch.equal(net(X), plain()(X))
     change(path)
     for use in (lambda: net(X), lambda: net[3](X), net.state_dict):
         with pytest.raises(TracereelError, match=f"{name} has changed"):
@@ -50,7 +42,7 @@ def test_a_file_that_is_written_to_is_named(tmp_path, name, change):
 def test_a_file_is_followed_when_it_is_renamed(tmp_path):
     net = streamed(path := saved(tmp_path / "net.bin"))
     path = path.rename(tmp_path / "previous.bin")
-    assert torch.equal(net(X), stack()(X))
+    assert torch.equal(net(X), plain()(X))
     overwrite(path)
     with pytest.raises(TracereelError, match="has changed"):
         net(X)
@@ -62,7 +54,7 @@ def test_a_write_in_the_middle_of_a_pass_gives_no_result(tmp_path, prefetch):
 
     def write_one_weight(*_):
         with path.open("r+b") as file:
-            file.seek(path.read_bytes().index(stack()[3].bias.detach().numpy().tobytes()))
+            file.seek(path.read_bytes().index(plain()[3].bias.detach().numpy().tobytes()))
             file.write(bytes(4))
 
     net[1].register_forward_hook(write_one_weight)
@@ -100,4 +92,4 @@ def test_generation_streams_no_token_after_a_write(tmp_path):
 def test_a_change_that_cannot_reach_the_weights_is_harmless(tmp_path, change, cpu):
     net = streamed(path := saved(tmp_path / "net.safetensors"), cpu)
     change(path)
-    assert torch.equal(net(X), stack()(X))
+    assert torch.equal(net(X), plain()(X))

@@ -18,21 +18,24 @@ from simulator.offloading.planner import POLICIES
 from simulator.trace.audit import audit
 from simulator.trace.events import Compute
 from simulator.trace.summary import summarise_offload
-from tests.offloading.nets import KINDS, WIDTH, Borrows, Routed, SharesStorage, Tied, X, linear, smallest_budget
+from tests.offloading.nets import (
+    KINDS,
+    WIDTH,
+    Borrows,
+    Routed,
+    SharesStorage,
+    Tied,
+    X,
+    linear,
+    plain,
+    smallest_budget,
+    tight,
+)
 from tracereel import TracereelError
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(working memory|nested tensors)")
 MODES = [torch.no_grad, torch.inference_mode, torch.enable_grad]
 INPUTS = [X, X.flip(0), X[1:] * 2]
-
-
-def stack():
-    torch.manual_seed(0)
-    return nn.Sequential(*(linear() for _ in range(4))).eval()
-
-
-def tight(net, **options):
-    return tracereel.offload(net, gpu=smallest_budget(net), device="cpu", **options)
 
 
 def outputs(net, mode):
@@ -188,24 +191,24 @@ def test_a_weight_that_stays_on_the_gpu_may_be_written():
         (lambda net: net[2].weight.data.t()[0].fill_(1), "2.weight is offloaded"),
         (lambda net: net.half(), "moved or cast"),
         (lambda net: net[1].double(), "moved or cast"),
-        (lambda net: net.load_state_dict(stack().state_dict()), "new weights"),
+        (lambda net: net.load_state_dict(plain().state_dict()), "new weights"),
         (copy.deepcopy, "copied or pickled"),
         (tracereel.offload, "offloaded already"),
         (lambda net: tracereel.offload(nn.Sequential(linear(), net[3])), "cannot share"),
     ],
 )
 def test_misuse_is_refused_and_harms_nothing(misuse, words):
-    net = tight(stack())
+    net = tight(plain())
     with pytest.raises(TracereelError, match=words):
         misuse(net)
-    assert torch.equal(net.to("cpu").float()(X), stack()(X))
+    assert torch.equal(net.to("cpu").float()(X), plain()(X))
 
 
 def test_weights_load_on_use_outside_any_forward():
-    net, twin, file = tight(stack()), stack(), io.BytesIO()
+    net, twin, file = tight(plain()), plain(), io.BytesIO()
     assert net[1].weight.tolist() == twin[1].weight.tolist()
     assert (net[1].bias.detach().numpy() == twin[1].bias.detach().numpy()).all()
-    assert torch.equal(net[0].weight, tight(stack())[0].weight)
+    assert torch.equal(net[0].weight, tight(plain())[0].weight)
     torch.save([net.state_dict(), net[2].state_dict()], file)
     file.seek(0)
     torch.testing.assert_close(torch.load(file), [twin.state_dict(), twin[2].state_dict()], rtol=0, atol=0)
@@ -227,8 +230,8 @@ def test_a_weight_that_a_layer_keeps_stays_right(keep):
 def test_two_models_run_inside_one_another_without_sharing_anything():
     torch.manual_seed(1)
     inner = nn.Sequential(linear(), linear())
-    seen, expected = [], (inner(X), stack()(X))
-    outer = stack()
+    seen, expected = [], (inner(X), plain()(X))
+    outer = plain()
     outer[1].forward = lambda x, forward=outer[1].forward: (seen.append(inner(X)), forward(x))[1]
     tight(inner), tight(outer)
     torch.testing.assert_close((outer(X), seen[0])[::-1], expected, rtol=0, atol=0)
@@ -236,7 +239,7 @@ def test_two_models_run_inside_one_another_without_sharing_anything():
 
 @pytest.mark.parametrize("options", [{}, {"policy": "lru", "prefetch": 1, "cpu": "50%"}])
 def test_an_interrupt_at_any_call_leaves_the_model_exact(options):
-    net, expected, calls = tracereel.offload(stack(), gpu="50%", device="cpu", **options), stack()(X), 0
+    net, expected, calls = tracereel.offload(plain(), gpu="50%", device="cpu", **options), plain()(X), 0
 
     def interrupt(frame, event, argument):
         nonlocal calls
@@ -273,22 +276,22 @@ def test_an_interrupt_at_any_call_leaves_the_model_exact(options):
 def test_a_checkpoint_that_does_not_fit_is_refused_up_front(tmp_path, content, words):
     torch.save(content, tmp_path / "net.bin")
     with torch.device("meta"):
-        net = stack()
+        net = plain()
     with pytest.raises(TracereelError, match=words):
         tracereel.offload(net, checkpoint=None if content is None else tmp_path / "net.bin")
 
 
 def test_a_meta_tensor_that_no_checkpoint_fills_is_refused(tmp_path):
-    torch.save(stack().state_dict(), tmp_path / "net.bin")
+    torch.save(plain().state_dict(), tmp_path / "net.bin")
     with torch.device("meta"):
-        net = stack()
+        net = plain()
         net[1].mask = torch.ones(3)
     with pytest.raises(TracereelError, match="1 holds mask on the meta device"):
         tracereel.offload(net, checkpoint=tmp_path / "net.bin")
 
 
 def test_a_refused_budget_leaves_the_model_as_it_was():
-    net = stack()
+    net = plain()
     with pytest.raises(TracereelError, match="too small"):
         tracereel.offload(net, gpu=100)
     net(X).sum().backward()
@@ -326,8 +329,8 @@ def test_an_undeclared_write_to_a_buffer_is_noticed_in_eval_mode_too():
 
 
 def test_autocast_is_exact_and_keeps_no_cast_copies():
-    net, caching = stack(), []
+    net, caching = plain(), []
     net[1].register_forward_hook(lambda *_: caching.append(torch.is_autocast_cache_enabled()))
     with torch.autocast("cpu"):
-        assert torch.equal(tight(net)(X), stack()(X))
+        assert torch.equal(tight(net)(X), plain()(X))
         assert (caching, torch.is_autocast_cache_enabled()) == ([False], True)
