@@ -1,37 +1,75 @@
-"""Notices writes that the engine does not see being made: to the checkpoint, and to the copies in a state dict."""
+"""Notices writes that the engine does not see being made: to the checkpoint, and to other copies of the weights."""
 
 import weakref
-from collections.abc import Mapping
+import zlib
+from collections.abc import Mapping, Sequence
+from operator import attrgetter, call
 
 import torch
 
 from simulator.errors import RunError
 from simulator.models.checkpoint import WeightsFile
-from simulator.offloading.watched import RAISE_THE_BUDGET
+from simulator.offloading.weights import raw_bytes
+
+_version_of = attrgetter("_version")
+
+
+class Witness:
+    """Sees writes to tensors of one storage and to their views, even after they are gone. It keeps no memory alive."""
+
+    def __init__(self, tensors: Sequence[torch.Tensor], complaint: str) -> None:
+        self.complaint, self.storage = complaint, weakref.ref(tensors[0].untyped_storage())
+        # These share the tensors' version counters. A tensor made in inference mode has none.
+        self.counters = [tensor.detach() for tensor in tensors if not tensor.is_inference()]
+        for counter in self.counters:
+            counter.data = counter.new_empty(0)
+        self.versions = list(map(_version_of, self.counters))
+        self._span: slice | None = None
+        self._checksum: int | None = None
+
+    def narrow_to(self, start: int, nbytes: int) -> None:
+        """A counter also counts writes to other slices, and to what a tensor was cast from. The bytes then decide."""
+        self._span = slice(start, start + nbytes)
+        self._checksum = self._sum_up()
+
+    def saw_a_write(self) -> bool:
+        """Since it was last asked."""
+        before, self.versions = self.versions, list(map(_version_of, self.counters))
+        if before == self.versions:
+            return False
+        checksum, self._checksum = self._checksum, self._sum_up()
+        return self._checksum is None or checksum != self._checksum
+
+    def _sum_up(self) -> int | None:
+        if self._span is None or (storage := self.storage()) is None:
+            return None
+        return zlib.crc32(raw_bytes(storage)[self._span].cpu().numpy().data)
 
 
 class Changes:
     def __init__(self, files: Mapping[str, WeightsFile]) -> None:
         self.files = list(files.values())
-        self._copies: dict[torch.Tensor, tuple[str, int, weakref.ref[torch.UntypedStorage]]] = {}
+        self._witnesses: list[Witness] = []
+        # The witnesses' own, in flat lists: they are read at each use of a weight outside forward.
+        self._counters: list[torch.Tensor] = []
+        self._versions: list[int] = []
+        self._storages: list[weakref.ref[torch.UntypedStorage]] = []
 
-    def watch_copy(self, name: str, copy: torch.Tensor) -> None:
-        # This shares the copy's version counter and none of its memory.
-        witness = copy.detach()
-        witness.data = copy.new_empty(0)
-        self._copies[witness] = name, witness._version, weakref.ref(copy.untyped_storage())
+    def watch(self, *witnesses: Witness) -> None:
+        for witness in witnesses:
+            self._witnesses.append(witness)
+            self._counters += witness.counters
+            self._versions += witness.versions
+            self._storages.append(witness.storage)
 
     def require_none(self) -> None:
         for file in self.files:
             file.require_unchanged()
-        edited = []
-        for witness, (name, version, storage) in list(self._copies.items()):
-            if witness._version != version:
-                edited.append(name)
-            if witness._version != version or storage() is None:
-                del self._copies[witness]
-        if edited:
-            raise RunError(
-                f"{edited[0]} is offloaded, and was written to through state_dict(), which holds only a copy of it. "
-                f"The weight keeps its value. Edit a clone instead. {RAISE_THE_BUDGET}"
-            )
+        if list(map(_version_of, self._counters)) == self._versions and None not in map(call, self._storages):
+            return
+        complaints = [witness.complaint for witness in self._witnesses if witness.saw_a_write()]
+        needed = [witness for witness in self._witnesses if witness.storage() is not None]
+        self._witnesses, self._counters, self._versions, self._storages = [], [], [], []
+        self.watch(*needed)
+        if complaints:
+            raise RunError(complaints[0])

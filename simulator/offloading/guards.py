@@ -8,8 +8,10 @@ import torch
 from torch import nn
 
 from simulator.errors import InputError
+from simulator.offloading.changes import Witness
 from simulator.offloading.engine import Engine
 from simulator.offloading.placeholder import Placeholder
+from simulator.offloading.watched import RAISE_THE_BUDGET
 from simulator.offloading.weights import Layout
 from simulator.offloading.wrapping import wrap_method
 
@@ -17,6 +19,9 @@ from simulator.offloading.wrapping import wrap_method
 def guard(model: nn.Module, engine: Engine) -> None:
     device = engine.device.torch_device
     wrap_method(model, "load_state_dict", _refuse_loading)
+    # A shallow copy would keep the wrapped `forward`, and so read the original's attributes in place of its own.
+    for module in {model, *(layer.module for layer in engine.structure.layers)}:
+        vars(module)["__reduce_ex__"] = engine.__reduce_ex__
     for module in model.modules():
         methods: dict[str, Callable[..., Any]] = {
             "_apply": functools.partial(_refuse_casts, module, device),
@@ -101,6 +106,10 @@ def _state_with_values(engine: Engine, is_root: bool, original: Any, /, *args: A
         for name, tensor in absent.items():
             if (key := (tensor._block, Layout.of(tensor))) not in loaded:
                 loaded[key] = tensor.loaded()
-                engine.changes.watch_copy(tensor._block.weights[0].name, loaded[key])
+                complaint = (
+                    f"{tensor._block.weights[0].name} is offloaded, and was written to through state_dict(), which "
+                    f"holds only a copy of it. The weight keeps its value. Edit a clone instead. {RAISE_THE_BUDGET}"
+                )
+                engine.changes.watch(Witness([loaded[key]], complaint))
             state[name] = loaded[key]
     return state

@@ -14,7 +14,7 @@ from simulator.devices.base import Copies
 from simulator.errors import RunError
 from simulator.offloading.units import Unit
 from simulator.offloading.watched import RAISE_THE_BUDGET, WatchedBuffer, WatchedParameter, dressed, refuse_backward
-from simulator.offloading.weights import Block, Weight
+from simulator.offloading.weights import Block, Weight, raw_bytes
 
 _LARGEST_STATISTIC = 2**18
 
@@ -60,7 +60,7 @@ class Lodging:
     def remember_buffers(self) -> None:
         """Kernels such as batch norm's update buffers without touching their version counters."""
         self._buffers = [
-            (weight, _raw(self.storages[block]).clone())
+            (weight, raw_bytes(self.storages[block]).clone())
             for block in self.unit.blocks
             for weight in block.weights
             if not weight.is_parameter and not self.memory.is_meta and _may_change(weight.owners[0], block)
@@ -69,7 +69,7 @@ class Lodging:
     def changed_weight(self) -> str | None:
         buffers, self._buffers = self._buffers, []
         for weight, before in buffers:
-            if not torch.equal(before, _raw(self.tensors[self.unit.weights.index(weight)].untyped_storage())):
+            if not torch.equal(before, raw_bytes(self.tensors[self.unit.weights.index(weight)].untyped_storage())):
                 return weight.name
         for weight, tensor, version in zip(self.unit.weights, self.tensors, self._versions, strict=True):
             if tensor._version != version or weight.lacking(tensor) != weight.replaced:
@@ -104,7 +104,7 @@ class Lodging:
 
     def _hand_over(self, block: Block, storage: torch.UntypedStorage, viewed: bool) -> None:
         if hasattr(storage, "_swap_data_ptr_"):
-            storage._swap_data_ptr_(_raw(storage).clone().untyped_storage())
+            storage._swap_data_ptr_(raw_bytes(storage).clone().untyped_storage())
         elif viewed:
             raise RunError(
                 f"A view of {block.weights[0].name} was kept after its layer ran. Clone it instead. {RAISE_THE_BUDGET}"
@@ -125,10 +125,6 @@ def _may_change(owner: nn.Module, buffer: Block) -> bool:
     return owner.training or (
         buffer.nbytes <= _LARGEST_STATISTIC and type(owner).__module__ != nn.BatchNorm2d.__module__
     )
-
-
-def _raw(storage: torch.UntypedStorage) -> torch.Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
 def _own_storage(memory: torch.Tensor) -> torch.UntypedStorage:

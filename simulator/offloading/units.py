@@ -39,11 +39,7 @@ class Unit:
         """The copies that bring the unit from where it was found into `memory`."""
         storage, base = memory.untyped_storage(), int(memory.storage_offset())
         with torch.inference_mode(False):
-            return [
-                (layout.on(storage, base + start)[part.place], part.view)
-                for block, start in self.placed()
-                for layout, part in block.sources
-            ]
+            return [copy for block, start in self.placed() for copy in block.filling(storage, base + start)]
 
 
 @dataclass(eq=False)

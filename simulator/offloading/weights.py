@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
+from simulator.devices.base import Copies
 from simulator.errors import InputError
 from simulator.models.checkpoint import Part, Stored
 from simulator.trace.quantities import counted, listed
@@ -35,6 +36,10 @@ class Layout(NamedTuple):
     def on(self, storage: torch.UntypedStorage, start: int = 0) -> torch.Tensor:
         tensor = torch.empty(0, dtype=self.dtype, device=storage.device)
         return tensor.set_(storage, (start + self.offset) // self.dtype.itemsize, self.shape, self.stride)
+
+
+def raw_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
 @dataclass(eq=False)
@@ -89,6 +94,9 @@ class Block:
     lead: int  # bytes before it that give it the alignment it had
     footprint: int
     sources: list[tuple[Layout, Part]]  # what fills it
+
+    def filling(self, storage: torch.UntypedStorage, start: int) -> Copies:
+        return [(layout.on(storage, start)[part.place], part.view) for layout, part in self.sources]
 
 
 def find_blocks(
@@ -226,6 +234,11 @@ def _block(
     return Block(members, end - start, lead, -(-(lead + end - start) // alignment) * alignment, fills)
 
 
+def is_recomputed(module: nn.Module, attribute: str) -> bool:
+    """Weight norm, spectral norm and pruning set such a tensor anew before each forward."""
+    return f"{attribute}_g" in module._parameters or f"{attribute}_orig" in module._parameters
+
+
 def _bind_other_references(model: nn.Module, weights: Mapping[int, Weight]) -> None:
     """Modules also keep weights in plain lists and attributes. A meta tensor left there could compute garbage."""
     for prefix, module in model.named_modules():
@@ -236,7 +249,7 @@ def _bind_other_references(model: nn.Module, weights: Mapping[int, Weight]) -> N
                 continue
             table: Any = value if isinstance(value, list | dict) else vars(module)
             for key in range(len(value)) if isinstance(value, list) else value if isinstance(value, dict) else [name]:
-                recomputed = f"{name}_g" in module._parameters or f"{name}_orig" in module._parameters
+                recomputed = is_recomputed(module, name)
                 if id(table[key]) in weights:
                     weights[id(table[key])].bindings.append((table, key))
                 elif not recomputed and any(getattr(leaf, "is_meta", None) is True for leaf in tree_leaves(table[key])):

@@ -193,6 +193,8 @@ def test_a_weight_that_stays_on_the_gpu_may_be_written():
         (lambda net: net[1].double(), "moved or cast"),
         (lambda net: net.load_state_dict(plain().state_dict()), "new weights"),
         (copy.deepcopy, "copied or pickled"),
+        (copy.copy, "copied or pickled"),
+        (lambda net: copy.copy(net[1]), "copied or pickled"),
         (tracereel.offload, "offloaded already"),
         (lambda net: tracereel.offload(nn.Sequential(linear(), net[3])), "cannot share"),
     ],
