@@ -27,7 +27,7 @@ from simulator.errors import InputError
 from simulator.models.checkpoint import Checkpoint, Stored
 from simulator.models.conversions import Conversion
 from simulator.models.sources import Source
-from simulator.models.valueless import disarm_valueless
+from simulator.models.valueless import replace_valueless
 
 
 @contextmanager
@@ -88,7 +88,7 @@ def build_skeleton(
             if re.search(pattern.replace("*", ".*"), name):
                 parameter.data = parameter.data.to(kept_dtype)
     compute_buffers(model)
-    disarm_valueless(model)
+    replace_valueless(model)
     if model.can_generate() and (folder / "generation_config.json").is_file():
         try:
             model.generation_config = GenerationConfig.from_pretrained(folder)

@@ -1,15 +1,14 @@
 """Offloading moves the weights to other memory. What shared the old memory must not then give other values."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import nn
 
-from simulator.errors import InputError
 from simulator.offloading.changes import Witness
 from simulator.offloading.engine import Engine
-from simulator.offloading.reach import other_tensors
+from simulator.offloading.unbound import unbound_tensors
 from simulator.offloading.watched import RAISE_THE_BUDGET
 from simulator.offloading.weights import Block, Layout, raw_bytes
 
@@ -23,7 +22,7 @@ class _Origin:
         self.start = Layout.of(first.bound).offset - first.layout.offset
         self.aliases = list(filter(self._overlaps, neighbours))
         self.witness = Witness(
-            [weight.bound for weight in block.weights],
+            block.bound,
             f"{self.name} was written to through a tensor from before offload(), which is no longer the model's. "
             "The weight keeps its value. Make the change before offloading, or edit a clone.",
         )
@@ -44,7 +43,7 @@ class _Origin:
         )
         copies = Witness(self.aliases, complaint if is_kept else f"{complaint} {RAISE_THE_BUDGET}")
         copies.narrow_to(self.start, self.block.nbytes)
-        return [copies, Witness([weight.bound for weight in self.block.weights], complaint)] if is_kept else [copies]
+        return [copies, Witness(self.block.bound, complaint)] if is_kept else [copies]
 
 
 class Aliases:
@@ -52,15 +51,13 @@ class Aliases:
 
     def __init__(self, model: nn.Module, blocks: Sequence[Block], from_checkpoint: bool) -> None:
         held: dict[torch.UntypedStorage, list[torch.Tensor]] = defaultdict(list)
-        for tensor in other_tensors(model, blocks):
+        for tensor in unbound_tensors(model, blocks):
             held[tensor.untyped_storage()].append(tensor)
         self._origins: list[_Origin] = []
         refilled: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
-        meta_weights = {weight.meta_tensor for block in blocks for weight in block.weights}
         for block in blocks:
             storage = block.weights[0].bound.untyped_storage()
             if storage.device.type == "meta":
-                _refuse_meta_views(block, set(held.get(storage, ())) - meta_weights)
                 continue
             self._origins.append(origin := _Origin(block, held.get(storage, ())))
             if origin.aliases and from_checkpoint:
@@ -101,12 +98,3 @@ def _repoint(tensor: torch.Tensor, memory: torch.UntypedStorage, start: int) -> 
         moved = Layout.of(tensor, start).on(memory)
         moved = moved.conj() if tensor.is_conj() else moved
         tensor.data = torch._neg_view(moved) if tensor.is_neg() else moved
-
-
-def _refuse_meta_views(block: Block, views: Collection[torch.Tensor]) -> None:
-    """Beside a real input, one can compute garbage. A meta weight itself becomes a placeholder."""
-    if views:
-        raise InputError(
-            f"The model holds a view of {block.weights[0].name} on the meta device, which no checkpoint fills. "
-            "Make the view in forward."
-        )

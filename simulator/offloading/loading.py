@@ -6,6 +6,7 @@ import torch
 
 from simulator.models.skeleton import Skeleton
 from simulator.models.transformers_adapter import adopt_stored_strides, match_checkpoint
+from simulator.models.valueless import mark_valueless
 from simulator.offloading.arrangement import Arrangement, Budget, Options
 from simulator.offloading.engine import Engine
 from simulator.offloading.tokens import follow_generation
@@ -19,6 +20,7 @@ def arrange(skeleton: Skeleton, options: Options) -> Arrangement:
         stored = match_checkpoint(skeleton.model, skeleton.checkpoint)
         adopt_stored_strides(skeleton.model, skeleton.checkpoint, stored)
         blocks = find_blocks(skeleton.model, stored, options.device.torch_device, options.device.alignment)
+        mark_valueless(skeleton.model)
     return Arrangement.planned(skeleton.model, blocks, options)
 
 

@@ -1,17 +1,17 @@
 """Finds a model's parameters and buffers, and the blocks of memory that they lie in."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves
 
 from simulator.devices.base import Copies
 from simulator.errors import InputError
 from simulator.models.checkpoint import Part, Stored
+from simulator.models.reach import entries
+from simulator.models.valueless import is_plain, mark
 from simulator.trace.quantities import counted, listed
 
 
@@ -59,8 +59,10 @@ class Weight:
     def retire_meta_tensor(self, placeholder: torch.Tensor) -> None:
         """A closure may still hold the meta tensor, which can compute garbage. It becomes a placeholder, in place."""
         if self.meta_tensor is not None:
-            with suppress(RuntimeError):  # torch refuses while a view or a weak reference exists.
+            try:
                 torch.utils.swap_tensors(self.meta_tensor, placeholder)
+            except RuntimeError:  # torch refuses while a view or a weak reference exists.
+                mark(self.meta_tensor, f"an earlier reference to {self.name}")
         self.meta_tensor = None
 
     @property
@@ -94,6 +96,10 @@ class Block:
     lead: int  # bytes before it that give it the alignment it had
     footprint: int
     sources: list[tuple[Layout, Part]]  # what fills it
+
+    @property
+    def bound(self) -> list[torch.Tensor]:
+        return [weight.bound for weight in self.weights]
 
     def filling(self, storage: torch.UntypedStorage, start: int) -> Copies:
         return [(layout.on(storage, start)[part.place], part.view) for layout, part in self.sources]
@@ -169,7 +175,7 @@ def _require_plain(name: str, tensor: torch.Tensor) -> None:
         raise InputError(
             f"{name} belongs to a lazy module, and has no shape yet. Run the model once before offloading."
         )
-    odd_class = type(tensor) not in (torch.Tensor, nn.Parameter)
+    odd_class = not is_plain(tensor)
     if (
         odd_class
         or tensor.is_quantized
@@ -234,26 +240,12 @@ def _block(
     return Block(members, end - start, lead, -(-(lead + end - start) // alignment) * alignment, fills)
 
 
-def is_recomputed(module: nn.Module, attribute: str) -> bool:
-    """Weight norm, spectral norm and pruning set such a tensor anew before each forward."""
-    return f"{attribute}_g" in module._parameters or f"{attribute}_orig" in module._parameters
-
-
 def _bind_other_references(model: nn.Module, weights: Mapping[int, Weight]) -> None:
-    """Modules also keep weights in plain lists and attributes. A meta tensor left there could compute garbage."""
-    for prefix, module in model.named_modules():
-        for name, value in vars(module).items():
-            if name in ("_parameters", "_buffers", "_modules") or not isinstance(
-                value, torch.Tensor | list | dict | tuple
-            ):
-                continue
-            table: Any = value if isinstance(value, list | dict) else vars(module)
-            for key in range(len(value)) if isinstance(value, list) else value if isinstance(value, dict) else [name]:
-                recomputed = is_recomputed(module, name)
-                if id(table[key]) in weights:
-                    weights[id(table[key])].bindings.append((table, key))
-                elif not recomputed and any(getattr(leaf, "is_meta", None) is True for leaf in tree_leaves(table[key])):
-                    raise InputError(
-                        f"{prefix or 'The model'} holds {name} on the meta device. That is no parameter or buffer, so "
-                        "no checkpoint fills it. Give it real values first."
-                    )
+    """Modules also keep weights in plain attributes, lists and dicts."""
+    for module in model.modules():
+        attributes = vars(module)
+        inner = [value for name, value in attributes.items() if name not in ("_parameters", "_buffers")]
+        for table in (attributes, *(value for value in inner if isinstance(value, list | dict))):
+            for key, value in entries(table):
+                if id(value) in weights:
+                    weights[id(value)].bindings.append((table, key))

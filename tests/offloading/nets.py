@@ -1,6 +1,7 @@
 """Modules that use their weights in the ways that trip offloading tools. Each maps (batch, WIDTH) to the same."""
 
 import torch
+from safetensors.torch import save_file
 from torch import nn
 from torch.nn import functional as F
 
@@ -165,6 +166,11 @@ def smallest_budget(net, device="cpu"):
 def plain(kind=linear, seed=0):
     torch.manual_seed(seed)
     return nn.Sequential(kind(), kind(), kind(), kind()).eval()
+
+
+def saved(net, folder):
+    save_file({name: value.clone() for name, value in net.state_dict().items()}, path := folder / "net.safetensors")
+    return path
 
 
 def tight(net, **options):

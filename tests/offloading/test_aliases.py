@@ -5,12 +5,11 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from safetensors.torch import save_file
 from torch import nn
 
 import tracereel
 from simulator.trace.audit import audit
-from tests.offloading.nets import WIDTH, X, linear, plain, tight
+from tests.offloading.nets import WIDTH, X, linear, plain, saved, tight
 from tracereel import TracereelError
 
 
@@ -30,6 +29,7 @@ HOLDERS = {
     "a default": lambda module, tensor: lambda tensor=tensor: tensor,
     "a tuple": lambda module, tensor: functools.partial((tensor,).__getitem__, 0),
     "a helper": lambda module, tensor: functools.partial(getattr, SimpleNamespace(tensor=tensor), "tensor"),
+    "a long list": lambda module, tensor: functools.partial([*range(20_000), tensor].__getitem__, -1),
     "an unsaved buffer": in_an_unsaved_buffer,
     "an attribute of a weight": on_a_weight,
 }
@@ -67,11 +67,6 @@ class Counts(nn.Module):
     def forward(self, x):
         (self.first if self.through_the_view else self.counts).add_(1)
         return x + self.counts + self.first
-
-
-def saved(net, folder):
-    save_file({name: value.clone() for name, value in net.state_dict().items()}, path := folder / "net.safetensors")
-    return path
 
 
 @pytest.mark.parametrize("view", VIEWS)

@@ -209,7 +209,7 @@ def test_an_offloaded_model_saves_all_its_weights(tmp_path):
     torch.testing.assert_close(saved, original, rtol=0, atol=0)
 
 
-def test_remote_code_runs_only_on_the_flag(llama, tmp_path, monkeypatch):
+def with_own_code(llama, tmp_path, monkeypatch, methods=""):
     folder = shutil.copytree(llama, tmp_path / "custom")
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
     monkeypatch.setattr("sys.path", [*sys.path])
@@ -217,11 +217,29 @@ def test_remote_code_runs_only_on_the_flag(llama, tmp_path, monkeypatch):
         f"open({str(tmp_path / 'ran')!r}, 'w').close()\n"
         "from transformers import LlamaConfig, LlamaForCausalLM\n"
         "class OwnConfig(LlamaConfig):\n    model_type = 'own'\n"
-        "class OwnModel(LlamaForCausalLM):\n    config_class = OwnConfig\n"
+        "class OwnModel(LlamaForCausalLM):\n    config_class = OwnConfig\n" + methods
     )
     auto_map = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
     changes = {"model_type": "own", "architectures": ["OwnModel"], "auto_map": auto_map}
     (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
+    return folder
+
+
+def test_a_meta_tensor_that_remote_code_hides_is_refused_when_used(llama, tmp_path, monkeypatch):
+    methods = (
+        "    def post_init(self):\n"
+        "        import torch\n"
+        "        super().post_init()\n"
+        "        table = torch.eye(self.config.vocab_size)\n"
+        "        self.lm_head.register_forward_hook(lambda module, args, logits: logits @ table)\n"
+    )
+    model = tracereel.load(with_own_code(llama, tmp_path, monkeypatch, methods), trust_remote_code=True)
+    with pytest.raises(tracereel.TracereelError, match=r"uses a tensor in lm_head\._forward_hooks"):
+        model(ids())
+
+
+def test_remote_code_runs_only_on_the_flag(llama, tmp_path, monkeypatch):
+    folder = with_own_code(llama, tmp_path, monkeypatch)
     with pytest.raises(tracereel.TracereelError, match="trust-remote-code"):
         tracereel.load(folder)
     assert not (tmp_path / "ran").exists()

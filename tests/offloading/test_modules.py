@@ -283,15 +283,6 @@ def test_a_checkpoint_that_does_not_fit_is_refused_up_front(tmp_path, content, w
         tracereel.offload(net, checkpoint=None if content is None else tmp_path / "net.bin")
 
 
-def test_a_meta_tensor_that_no_checkpoint_fills_is_refused(tmp_path):
-    torch.save(plain().state_dict(), tmp_path / "net.bin")
-    with torch.device("meta"):
-        net = plain()
-        net[1].mask = torch.ones(3)
-    with pytest.raises(TracereelError, match="1 holds mask on the meta device"):
-        tracereel.offload(net, checkpoint=tmp_path / "net.bin")
-
-
 def test_a_refused_budget_leaves_the_model_as_it_was():
     net = plain()
     with pytest.raises(TracereelError, match="too small"):
