@@ -11,6 +11,7 @@ from torch import nn
 
 from simulator.errors import InputError
 from simulator.models.checkpoint import Stored
+from simulator.models.valueless import mark_valueless
 from simulator.trace import events
 from simulator.trace.quantities import listed
 
@@ -46,19 +47,14 @@ def stored_by_identity(model: nn.Module, tensors: Mapping[str, Stored]) -> dict[
 
 
 def load_own(layers: nn.Module, stored: Mapping[int, Stored], device: torch.device) -> dict[int, Any]:
-    """Gives each tensor that was replaced, by the identity of the one before it."""
+    """Gives each tensor that was filled, by the identity of the one before it."""
     loaded: dict[int, Any] = {}
     originals = []  # Held, so that no new tensor is given one's identity.
     for prefix, module in layers.named_modules():
         tables: list[dict[str, Any]] = [module._parameters, module._buffers]
         for table, key, tensor in [(each, *item) for each in tables for item in each.items() if item[1] is not None]:
             if id(tensor) in stored and id(tensor) not in loaded:
-                values = torch.empty_like(tensor, device=device)
-                for part in stored[id(tensor)].parts:
-                    values[part.place].copy_(part.view)
-                loaded[id(tensor)] = (
-                    nn.Parameter(values, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else values
-                )
+                loaded[id(tensor)] = _filled(tensor, stored[id(tensor)], device)
             elif tensor.is_meta and id(tensor) not in loaded:
                 raise InputError(
                     f"{prefix}.{key} of a stage is on the meta device, and has no values. Give a checkpoint."
@@ -66,7 +62,19 @@ def load_own(layers: nn.Module, stored: Mapping[int, Stored], device: torch.devi
             originals.append(tensor)
             table[key] = loaded.get(id(tensor), tensor)
     layers.to(device)
+    mark_valueless(layers)
     return loaded
+
+
+def _filled(tensor: torch.Tensor, source: Stored, device: torch.device) -> torch.Tensor:
+    """The same object where torch allows it, since a closure or an optimizer may hold it too."""
+    values = torch.empty_like(tensor, device=device)
+    for part in source.parts:
+        values[part.place].copy_(part.view)
+    if tensor.is_meta or tensor.is_inference() or values.is_inference():
+        return nn.Parameter(values, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else values
+    tensor.data = values
+    return tensor
 
 
 class Ties:

@@ -115,6 +115,31 @@ def work_in_place_and_change_shape(device, progress):
     tracereel.pipeline([Trim(), nn.Identity()], microbatches=2)(x)
 
 
+class Closure(nn.Linear):
+    def __init__(self, of_its_weight):
+        super().__init__(4, 4)
+        table = self.weight if of_its_weight else torch.eye(4)
+        self.project = lambda x: nn.functional.linear(x, table)
+
+    def forward(self, x):
+        return self.project(super().forward(x))
+
+
+def load_layers_with_closures(folder, device, progress):
+    whole, x = nn.Sequential(Closure(True)), torch.ones(2, 4)
+    torch.save(whole.state_dict(), path := folder / "layers.bin")
+    pipe = tracereel.pipeline([Closure(True)], checkpoint=path, microbatches=1)
+    pipe.step(x, x, nn.functional.mse_loss)
+    nn.functional.mse_loss(whole(x), x).backward()
+    torch.testing.assert_close(pipe.layers[0].weight.grad, whole[0].weight.grad)
+    for of_its_weight in (True, False):
+        with torch.device("meta"):
+            layers = [Closure(of_its_weight)]
+        with pytest.raises(tracereel.TracereelError, match=r"uses a tensor in 0\.project"):
+            tracereel.pipeline(layers, checkpoint=path)(x)
+    return True
+
+
 def die_in_the_second_step(device, progress):
     layers = plain_stack()
     pipe, x = tracereel.pipeline(layers, microbatches=4), torch.ones(4, 256)

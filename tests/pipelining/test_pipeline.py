@@ -14,7 +14,12 @@ from simulator.trace.events import Receive, Send, Stage, Work
 from simulator.trace.schedule import Chart, retimed
 from tests.commands import assert_bad_input
 from tests.models import GPT2, SMOLLM2, hub_folder
-from tests.pipelining.stacks import die_in_the_second_step, match_the_unsplit_model, work_in_place_and_change_shape
+from tests.pipelining.stacks import (
+    die_in_the_second_step,
+    load_layers_with_closures,
+    match_the_unsplit_model,
+    work_in_place_and_change_shape,
+)
 
 
 def size_of(layers):
@@ -111,6 +116,10 @@ def test_the_audit_finds_work_that_cannot_have_happened(recording, tmp_path, eve
 def test_a_shape_that_changes_between_micro_batches_is_refused():
     with pytest.raises(tracereel.TracereelError, match="same shapes"):
         launch(work_in_place_and_change_shape, 2)
+
+
+def test_a_closure_gets_the_checkpoints_weight_or_is_refused(tmp_path):
+    assert launch(partial(load_layers_with_closures, tmp_path), 1) == [True]
 
 
 def test_a_stage_that_dies_ends_the_run_cleanly(tmp_path):
