@@ -18,6 +18,7 @@ class Attribute(NamedTuple):
     owner: str  # the name of a module or of a weight; empty for the model itself
     name: str
     value: object
+    of_a_module: bool = True
 
     @property
     def path(self) -> str:
@@ -63,7 +64,7 @@ def _attributes(model: nn.Module, skipped: _Places) -> Iterator[Attribute]:
     for owner, holder in (*model.named_modules(), *model.named_parameters(), *model.named_buffers()):
         for name, value in vars(holder).items():
             if (id(vars(holder)), name) not in skipped:
-                yield Attribute(owner, name, value)
+                yield Attribute(owner, name, value, isinstance(holder, nn.Module))
 
 
 def _parts_of(thing: object) -> Iterable[object]:

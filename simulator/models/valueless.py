@@ -13,8 +13,7 @@ from simulator.errors import InputError
 from simulator.models.reach import held_tensors
 
 _CPU = torch.device("cpu")
-# These want only a shape, or are how `to_empty` and `load_state_dict` treat a meta tensor.
-_READ_NO_VALUES = {"view_as", "reshape_as", "expand_as", "_has_compatible_shallow_copy_type", "module_load"}
+_WANT_ONLY_A_SHAPE = {"view_as", "reshape_as", "expand_as", "broadcast_tensors"}
 
 
 def _refuse_use(place: str) -> NoReturn:
@@ -35,37 +34,57 @@ class _StandIn(torch.Tensor):
 
 
 class _Marked(torch.Tensor):
-    """Stays a meta tensor, since it may be another model's, which is yet to be loaded. So do its results."""
+    """A meta tensor in all else, since it may be another model's, which is yet to be loaded."""
 
     _place: str
+
+    @staticmethod
+    def __new__(cls, data: torch.Tensor, requires_grad: bool = True) -> Any:
+        """Loaders, Accelerate's among them, make a parameter's successor by calling its class."""
+        return nn.Parameter(data, requires_grad)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
             given = _tensors_in((args, kwargs))
             place = next((tensor._place for tensor in given if isinstance(tensor, _Marked)), "a tensor")
-            if not all(tensor.is_meta for tensor in given) and not _is_harmless(func, given[0]):
+            mixed = not _all_meta(given) and getattr(func, "__name__", "") not in _WANT_ONLY_A_SHAPE
+            try:
+                result = func(*args, **kwargs or {})
+            except RuntimeError:
+                if mixed:
+                    _refuse_use(place)
+                raise
+            # With no result, as from an assignment, it is the first argument that was written to.
+            made = given[:1] if result is None else _tensors_in(result)
+            if mixed and not _all_meta(made):
                 _refuse_use(place)
-            result = func(*args, **kwargs or {})
-            for tensor in _tensors_in(result):
+            for tensor in made:
                 mark(tensor, place)
             return result
 
-    def __deepcopy__(self, memo: Any) -> torch.Tensor:
+    def __deepcopy__(self, memo: Any = None) -> torch.Tensor:
         copy = self.detach().clone().requires_grad_(self.requires_grad)
         vars(copy).update(vars(self))
         return copy
+
+    __copy__ = __deepcopy__
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Saved without the mark, which `torch.load` would refuse."""
+        with torch._C.DisableTorchFunctionSubclass():
+            plain = self.detach().requires_grad_(self.requires_grad)
+        if isinstance(self, nn.Parameter):
+            plain = nn.Parameter(plain, plain.requires_grad)
+        return plain.__reduce_ex__(protocol)
 
 
 def _tensors_in(tree: object) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
-def _is_harmless(func: Any, first: torch.Tensor) -> bool:
-    """Writing real values into a meta tensor, as an initialiser does, leaves it marked."""
-    name = getattr(func, "__name__", "")
-    writes = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
-    return name in _READ_NO_VALUES or (writes and first.is_meta)
+def _all_meta(tensors: list[torch.Tensor]) -> bool:
+    return all(tensor.is_meta for tensor in tensors)
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
@@ -74,7 +93,7 @@ def is_plain(tensor: torch.Tensor) -> bool:
 
 
 def mark(tensor: Any, place: str) -> None:
-    """A meta tensor then refuses to meet a real one. Done in place, since a closure cannot be given another."""
+    """No real tensor can then be computed from a meta one. In place, since a closure cannot be given another."""
     if type(tensor) in (torch.Tensor, nn.Parameter) and tensor.is_meta:
         if type(tensor) is nn.Parameter:
             tensor._is_param = True

@@ -4,11 +4,9 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 import torch
-from torch import nn
 
 from simulator.offloading.changes import Witness
 from simulator.offloading.engine import Engine
-from simulator.offloading.unbound import unbound_tensors
 from simulator.offloading.watched import RAISE_THE_BUDGET
 from simulator.offloading.weights import Block, Layout, raw_bytes
 
@@ -49,9 +47,9 @@ class _Origin:
 class Aliases:
     """Made before the weights move, and changes nothing until `follow`, so that a failure leaves the model whole."""
 
-    def __init__(self, model: nn.Module, blocks: Sequence[Block], from_checkpoint: bool) -> None:
+    def __init__(self, blocks: Sequence[Block], unbound: Sequence[torch.Tensor], from_checkpoint: bool) -> None:
         held: dict[torch.UntypedStorage, list[torch.Tensor]] = defaultdict(list)
-        for tensor in unbound_tensors(model, blocks):
+        for tensor in unbound:
             held[tensor.untyped_storage()].append(tensor)
         self._origins: list[_Origin] = []
         refilled: dict[torch.UntypedStorage, torch.UntypedStorage] = {}

@@ -2,7 +2,7 @@
 
 import weakref
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from operator import attrgetter, call
 
 import torch
@@ -14,13 +14,18 @@ from simulator.offloading.weights import raw_bytes
 _version_of = attrgetter("_version")
 
 
+def _one_for_each_base(tensors: Sequence[torch.Tensor]) -> Iterable[torch.Tensor]:
+    """Views of one tensor share its version counter, and a model may hold thousands, such as a table's rows."""
+    return {id(tensor if tensor._base is None else tensor._base): tensor for tensor in tensors}.values()
+
+
 class Witness:
     """Sees writes to tensors of one storage and to their views, even after they are gone. It keeps no memory alive."""
 
     def __init__(self, tensors: Sequence[torch.Tensor], complaint: str) -> None:
         self.complaint, self.storage = complaint, weakref.ref(tensors[0].untyped_storage())
         # These share the tensors' version counters. A tensor made in inference mode has none.
-        self.counters = [tensor.detach() for tensor in tensors if not tensor.is_inference()]
+        self.counters = [tensor.detach() for tensor in _one_for_each_base(tensors) if not tensor.is_inference()]
         for counter in self.counters:
             counter.data = counter.new_empty(0)
         self.versions = list(map(_version_of, self.counters))

@@ -12,9 +12,11 @@ from torch import nn
 
 from simulator.errors import InputError
 from simulator.models.checkpoint import Part, WeightsFile, open_checkpoint, restore_extra_state
+from simulator.models.valueless import mark
 from simulator.offloading.aliases import Aliases
 from simulator.offloading.arrangement import Arrangement, Budget, Options
 from simulator.offloading.planner import all_in_cpu
+from simulator.offloading.unbound import find_unbound
 from simulator.offloading.weights import Block, find_blocks
 from simulator.paths import PathLike, expanded
 
@@ -56,7 +58,8 @@ def offload(
                 compute_buffers(model)  # type: ignore[arg-type]
                 stored = match_checkpoint(model, opened)  # type: ignore[arg-type]
         blocks = find_blocks(model, stored, options.device.torch_device, options.device.alignment)
-        aliases = Aliases(model, blocks, from_checkpoint=checkpoint is not None)
+        unbound = find_unbound(model, blocks)
+        aliases = Aliases(blocks, unbound.real, from_checkpoint=checkpoint is not None)
     arrangement = Arrangement.planned(model, blocks, options)
     if checkpoint is None:
         demand, budget = arrangement.structure.demand(), None if cpu is None else arrangement.plan.cpu_budget
@@ -67,6 +70,9 @@ def offload(
     engine = arrangement.start(files, {"model": type(model).__name__})
     with torch.inference_mode(False):
         aliases.follow(engine)
+    if checkpoint is not None:  # Without one, the model was whole, and a meta tensor is someone else's.
+        for tensor, name in unbound.valueless:
+            mark(tensor, name)
     if pretrained:
         from simulator.offloading.tokens import follow_generation
 

@@ -139,6 +139,15 @@ def test_a_write_through_a_view_of_a_streamed_weight_is_refused_every_time():
             net(X)
 
 
+@pytest.mark.parametrize("written", range(3))
+def test_a_write_through_any_one_of_several_views_is_refused(written):
+    net = plain()
+    net.rows = [*net[3].weight.data[:2], net[3].weight.data[2]]
+    tight(net).rows[written].zero_()
+    with pytest.raises(TracereelError, match=r"3\.weight and another tensor"):
+        net(X)
+
+
 @torch.no_grad()
 def test_a_write_that_a_tensor_spanning_several_weights_cannot_follow_is_refused():
     net = tight(plain(Flat), gpu="100%")

@@ -3,8 +3,10 @@
 import copy
 import functools
 import weakref
+from collections import deque
 from types import SimpleNamespace
 
+import accelerate
 import pytest
 import torch
 from torch import nn
@@ -32,13 +34,16 @@ USES = {
     "linear": F.linear,
     "a view": lambda x, table: x @ table.t(),
     "a result": lambda x, table: x @ torch.cat([table, table]).chunk(2)[0].exp(),
+    "a copy": lambda x, table: x @ copy.copy(table),
     "a keyword": lambda x, table: F.linear(x, weight=table),
+    "a sum": torch.add,
     "in place": lambda x, table: x.add_(table[0]),
     "an assignment": lambda x, table: x.__setitem__(0, table[0]) or x,
 }
 HARMLESS_USES = {
     "none": lambda x, table: x,
     "its shape": lambda x, table: x.view_as(table[: len(x)]) * table.shape[0],
+    "its dtype": lambda x, table: x.to(torch.result_type(x, table)),
     "as a cache": lambda x, table: x @ (table if table.device == x.device else torch.eye(WIDTH, dtype=table.dtype)),
     "as a pattern": lambda x, table: x @ torch.ones_like(table, device=x.device),
 }
@@ -88,6 +93,19 @@ def test_one_in_plain_sight_is_refused_before_the_first_forward(tmp_path, hold):
         filled(net, plain(), tmp_path)
 
 
+def test_state_that_only_training_uses_is_let_be(tmp_path):
+    net = on_meta(linear)
+    net.history, net[0].weight.main_grad = deque([X.to("meta")]), X.to("meta")
+    assert torch.equal(filled(net, plain(), tmp_path)(X), plain()(X))
+
+
+def test_a_model_in_memory_leaves_a_meta_model_that_it_refers_to_alone():
+    net = plain()
+    net.peers = [on_meta(linear)]
+    tracereel.offload(net, device="cpu")
+    assert {type(weight) for weight in net.peers[0].parameters()} == {nn.Parameter}
+
+
 def by_assigning(other, folder):
     other.load_state_dict(plain().state_dict(), assign=True)
     return other
@@ -106,11 +124,25 @@ def by_offloading_a_copy(other, folder):
     return by_offloading(copy.deepcopy(other).double().float(), folder)
 
 
-@pytest.mark.parametrize("load", [by_assigning, by_copying, by_offloading, by_offloading_a_copy])
+def by_offloading_a_saved_one(other, folder):
+    torch.save(other.state_dict(), folder / "shapes.bin")
+    (fresh := plain()).load_state_dict(torch.load(folder / "shapes.bin"), assign=True)
+    return by_offloading(fresh, folder)
+
+
+def by_accelerate(other, folder):
+    accelerate.load_checkpoint_in_model(other, str(saved(plain(), folder)), device_map={"": "cpu"})
+    return other
+
+
+@pytest.mark.parametrize(
+    "load", [by_assigning, by_copying, by_offloading, by_offloading_a_copy, by_offloading_a_saved_one, by_accelerate]
+)
 def test_another_meta_model_that_it_refers_to_can_still_be_loaded(tmp_path, load):
-    net, other = plain(), on_meta(linear)
+    net, other = on_meta(linear), on_meta(linear)
     net.peers = [other]
-    tracereel.offload(net, device="cpu")
+    filled(net, plain(), tmp_path)
+    assert (other(X.to("meta")) / torch.tensor(8.0)).shape == X.shape
     with torch.no_grad():
         other[0].weight.copy_(torch.eye(WIDTH))
     other = load(other, tmp_path)
