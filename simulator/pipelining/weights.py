@@ -62,7 +62,8 @@ def load_own(layers: nn.Module, stored: Mapping[int, Stored], device: torch.devi
             originals.append(tensor)
             table[key] = loaded.get(id(tensor), tensor)
     layers.to(device)
-    mark_valueless(layers)
+    if any(tensor.is_meta for tensor in originals):
+        mark_valueless(layers)
     return loaded
 
 
@@ -71,9 +72,9 @@ def _filled(tensor: torch.Tensor, source: Stored, device: torch.device) -> torch
     values = torch.empty_like(tensor, device=device)
     for part in source.parts:
         values[part.place].copy_(part.view)
-    if tensor.is_meta or tensor.is_inference() or values.is_inference():
+    if tensor.is_meta or not tensor.is_leaf or tensor.is_inference() or values.is_inference():
         return nn.Parameter(values, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else values
-    tensor.data = values
+    tensor.data, tensor.grad = values, None
     return tensor
 
 

@@ -118,20 +118,25 @@ def work_in_place_and_change_shape(device, progress):
 class Closure(nn.Linear):
     def __init__(self, of_its_weight):
         super().__init__(4, 4)
+        self.register_buffer("size", self.weight.norm())
         table = self.weight if of_its_weight else torch.eye(4)
         self.project = lambda x: nn.functional.linear(x, table)
 
     def forward(self, x):
-        return self.project(super().forward(x))
+        return self.project(super().forward(x)) * self.size
 
 
 def load_layers_with_closures(folder, device, progress):
     whole, x = nn.Sequential(Closure(True)), torch.ones(2, 4)
     torch.save(whole.state_dict(), path := folder / "layers.bin")
-    pipe = tracereel.pipeline([Closure(True)], checkpoint=path, microbatches=1)
-    pipe.step(x, x, nn.functional.mse_loss)
+    whole[0].size.detach_()
     nn.functional.mse_loss(whole(x), x).backward()
-    torch.testing.assert_close(pipe.layers[0].weight.grad, whole[0].weight.grad)
+    layers = [Closure(True)]
+    for schedule in ("gpipe", "1f1b"):  # The second must not start with the gradients of the first.
+        tracereel.pipeline(layers, checkpoint=path, schedule=schedule, microbatches=1).step(
+            x, x, nn.functional.mse_loss
+        )
+        torch.testing.assert_close(layers[0].weight.grad, whole[0].weight.grad)
     for of_its_weight in (True, False):
         with torch.device("meta"):
             layers = [Closure(of_its_weight)]
