@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from simulator.errors import InputError
 from simulator.models.reach import held_tensors
+from simulator.models.tensors import in_place_of, tensors_in
 
 _CPU = torch.device("cpu")
 _WANT_ONLY_A_SHAPE = {"view_as", "reshape_as", "expand_as", "broadcast_tensors"}
@@ -46,7 +47,7 @@ class _Marked(torch.Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
-            given = _tensors_in((args, kwargs))
+            given = tensors_in((args, kwargs))
             place = next((tensor._place for tensor in given if isinstance(tensor, _Marked)), "a tensor")
             mixed = not _all_meta(given) and getattr(func, "__name__", "") not in _WANT_ONLY_A_SHAPE
             try:
@@ -56,7 +57,7 @@ class _Marked(torch.Tensor):
                     _refuse_use(place)
                 raise
             # With no result, as from an assignment, it is the first argument that was written to.
-            made = given[:1] if result is None else _tensors_in(result)
+            made = given[:1] if result is None else tensors_in(result)
             if mixed and not _all_meta(made):
                 _refuse_use(place)
             for tensor in made:
@@ -74,13 +75,7 @@ class _Marked(torch.Tensor):
         """Saved without the mark, which `torch.load` would refuse."""
         with torch._C.DisableTorchFunctionSubclass():
             plain = self.detach().requires_grad_(self.requires_grad)
-        if isinstance(self, nn.Parameter):
-            plain = nn.Parameter(plain, plain.requires_grad)
-        return plain.__reduce_ex__(protocol)
-
-
-def _tensors_in(tree: object) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+        return in_place_of(self, plain).__reduce_ex__(protocol)
 
 
 def _all_meta(tensors: list[torch.Tensor]) -> bool:

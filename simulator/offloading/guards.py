@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from simulator.errors import InputError
+from simulator.models.tensors import in_place_of
 from simulator.offloading.changes import Witness
 from simulator.offloading.engine import Engine
 from simulator.offloading.placeholder import Placeholder
@@ -39,9 +40,7 @@ def guard(model: nn.Module, engine: Engine) -> None:
                 # Empty tensors, and buffers that are computed and not stored, lie outside the tiers.
                 if tensor is not None and not hasattr(tensor, "offloaded_name") and tensor.device != device:
                     moved = torch.empty_like(tensor, device=device) if tensor.is_meta else tensor.detach().to(device)
-                    table[key] = (
-                        nn.Parameter(moved, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else moved
-                    )
+                    table[key] = in_place_of(tensor, moved)
 
 
 def _skip(original: Any) -> None:

@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
+from simulator.models.tensors import tensors_in
 from simulator.offloading.placeholder import Placeholder
 from simulator.offloading.weights import Layout
 
@@ -29,7 +30,7 @@ class Guesswork(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        tensors = tensors_in((args, kwargs))
         if any(isinstance(tensor, Placeholder) for tensor in tensors):
             return NotImplemented  # The engine lends the weight, and the operation comes round again.
         if not tensors or func.is_view:

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from simulator.errors import InputError, RunError
 from simulator.models.skeleton import Skeleton
+from simulator.models.tensors import tensors_in
 from simulator.models.transformers_adapter import first_line, quiet_transformers
 from simulator.offloading.samples import Sample, decoder_start, sample_for
 from simulator.offloading.tokens import find_tokenizer
@@ -52,7 +52,7 @@ class Trial:
 
         def note(module: Any, args: Any, output: Any) -> None:
             if keep:
-                outputs.append(next(leaf for leaf in tree_leaves(output) if isinstance(leaf, torch.Tensor)).cpu())
+                outputs.append(tensors_in(output)[0].cpu())
             on_step()
 
         try:

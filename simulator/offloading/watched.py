@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from simulator.errors import RunError
+from simulator.models.tensors import in_place_of
 from simulator.offloading.weights import Weight
 
 RAISE_THE_BUDGET = "Raise the GPU budget until it stays there; gpu='100%' keeps every weight on the GPU."
@@ -57,13 +58,10 @@ class Watched:
         refuse_write(self.offloaded_name)
 
     def __reduce_ex__(self: Any, protocol: Any) -> Any:
-        return self._of_its_kind(self.loaded()).__reduce_ex__(protocol)
+        return in_place_of(self, self.loaded()).__reduce_ex__(protocol)
 
     def __deepcopy__(self: Any, memo: Any) -> Any:
-        return self._of_its_kind(torch.Tensor.detach(self).clone())
-
-    def _of_its_kind(self: Any, values: torch.Tensor) -> torch.Tensor:
-        return nn.Parameter(values, self.requires_grad) if isinstance(self, nn.Parameter) else values
+        return in_place_of(self, torch.Tensor.detach(self).clone())
 
 
 class _Lodged(Watched):

@@ -11,6 +11,7 @@ from torch import nn
 
 from simulator.errors import InputError
 from simulator.models.checkpoint import Stored
+from simulator.models.tensors import in_place_of
 from simulator.models.valueless import mark_valueless
 from simulator.trace import events
 from simulator.trace.quantities import listed
@@ -73,7 +74,7 @@ def _filled(tensor: torch.Tensor, source: Stored, device: torch.device) -> torch
     for part in source.parts:
         values[part.place].copy_(part.view)
     if tensor.is_meta or not tensor.is_leaf or tensor.is_inference() or values.is_inference():
-        return nn.Parameter(values, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else values
+        return in_place_of(tensor, values)
     tensor.data, tensor.grad = values, None
     return tensor
 

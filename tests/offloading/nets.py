@@ -168,6 +168,11 @@ def plain(kind=linear, seed=0):
     return nn.Sequential(kind(), kind(), kind(), kind()).eval()
 
 
+def on_meta(kind=linear):
+    with torch.device("meta"):
+        return plain(kind)
+
+
 def saved(net, folder):
     save_file({name: value.clone() for name, value in net.state_dict().items()}, path := folder / "net.safetensors")
     return path

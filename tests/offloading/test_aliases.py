@@ -9,7 +9,7 @@ from torch import nn
 
 import tracereel
 from simulator.trace.audit import audit
-from tests.offloading.nets import WIDTH, X, linear, plain, saved, tight
+from tests.offloading.nets import WIDTH, X, linear, on_meta, plain, saved, tight
 from tracereel import TracereelError
 
 
@@ -198,8 +198,7 @@ def test_spectral_norm_may_hold_a_view_of_a_meta_weight(tmp_path):
     def normed():
         return nn.utils.spectral_norm(linear())
 
-    with torch.device("meta"):
-        skeleton = plain(normed)
+    skeleton = on_meta(normed)
     tracereel.offload(skeleton, "60%", checkpoint=saved(plain(normed), tmp_path), device="cpu")
     assert torch.equal(skeleton(X), plain(normed)(X))
 

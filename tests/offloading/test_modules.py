@@ -27,6 +27,7 @@ from tests.offloading.nets import (
     Tied,
     X,
     linear,
+    on_meta,
     plain,
     smallest_budget,
     tight,
@@ -277,8 +278,7 @@ def test_an_interrupt_at_any_call_leaves_the_model_exact(options):
 )
 def test_a_checkpoint_that_does_not_fit_is_refused_up_front(tmp_path, content, words):
     torch.save(content, tmp_path / "net.bin")
-    with torch.device("meta"):
-        net = plain()
+    net = on_meta()
     with pytest.raises(TracereelError, match=words):
         tracereel.offload(net, checkpoint=None if content is None else tmp_path / "net.bin")
 

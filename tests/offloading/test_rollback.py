@@ -7,7 +7,7 @@ import torch
 
 import tracereel
 from simulator.devices.emulated import EmulatedGpu
-from tests.offloading.nets import KINDS, X, plain
+from tests.offloading.nets import KINDS, X, on_meta, plain
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(working memory|nested tensors)")
 
@@ -75,8 +75,7 @@ def test_gradients_are_kept():
 
 def test_a_model_on_the_meta_device_can_be_tried_again(tmp_path):
     torch.save(plain().state_dict(), tmp_path / "net.bin")
-    with torch.device("meta"):
-        net = plain()
+    net = on_meta()
     assert interrupted(net, moment=2, cpu="100%", checkpoint=tmp_path / "net.bin")
     assert all(parameter.is_meta for parameter in net.parameters())
     assert torch.equal(tracereel.offload(net, checkpoint=tmp_path / "net.bin", device="cpu")(X), plain()(X))

@@ -1,4 +1,4 @@
-"""A meta tensor that no checkpoint fills never reaches a kernel, where it could give garbage and no error."""
+"""What a kernel computes from a meta tensor that no checkpoint fills can be garbage, so it is refused by name."""
 
 import copy
 import functools
@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import tracereel
-from tests.offloading.nets import WIDTH, X, linear, plain, saved
+from tests.offloading.nets import WIDTH, X, linear, on_meta, plain, saved
 from tracereel import TracereelError
 
 
@@ -56,11 +56,6 @@ class Hides(nn.Module):
 
     def forward(self, x):
         return self.use(self.inner(x), self.fetch())
-
-
-def on_meta(kind):
-    with torch.device("meta"):
-        return plain(kind)
 
 
 def filled(skeleton, twin, folder):
