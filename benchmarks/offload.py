@@ -28,6 +28,17 @@ MODELS = ("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
 TOKENS = 16
 
 
+def in_memory(name: str) -> Any:
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.clone()  # out of the memory-mapped checkpoint
+    return model
+
+
+def offloaded(name: str, link: str | None = None) -> Any:
+    return tracereel.load(name, gpu="256MB", cpu=0, dtype="float32", device="cpu", link=link)
+
+
 def generating(model: Any, trace: Path | None = None, batch: int = 1, device: str = "cpu") -> Callable[[], object]:
     ids = torch.arange(100, 108, device=device).repeat(batch, 1)
 
@@ -43,9 +54,14 @@ def generating(model: Any, trace: Path | None = None, batch: int = 1, device: st
     return generate if trace is None else recorded
 
 
-def per_token(runners: dict[str, Callable[[], object]], rounds: int) -> list[float]:
-    """Milliseconds. The first, untimed call warms the page cache."""
+def warm_up(runners: dict[str, Callable[[], object]]) -> None:
+    """One untimed call of each, which fills the page cache."""
     assert len({str(run()) for run in runners.values()}) == 1, "all must generate the same tokens"
+
+
+def per_token(runners: dict[str, Callable[[], object]], rounds: int) -> list[float]:
+    """Milliseconds."""
+    warm_up(runners)
     return [seconds / TOKENS * 1e3 for seconds in race(runners, rounds).values()]
 
 
@@ -78,9 +94,7 @@ def on_cpu(scratch: Path) -> None:
     print(f"{'model':24}in memory  Accelerate  tracereel  speed-up  over memory  recording  of it, copies")
     trace, each_event = scratch / "run.jsonl", seconds_per_event(scratch / "events.jsonl")
     for name in MODELS:
-        whole = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-        for parameter in whole.parameters():
-            parameter.data = parameter.data.clone()
+        whole, ours = in_memory(name), offloaded(name)
         theirs = AutoModelForCausalLM.from_pretrained(
             name,
             dtype=torch.float32,
@@ -88,7 +102,6 @@ def on_cpu(scratch: Path) -> None:
             max_memory={"cpu": "256MB"},
             offload_folder=scratch / "offload",
         )
-        ours = tracereel.load(name, gpu="256MB", cpu=0, dtype="float32", device="cpu")
         runners = {"memory": generating(whole), "theirs": generating(theirs), "ours": generating(ours, trace)}
         memory, accelerate, own = per_token(runners, rounds=7)
         run = tracereel.read(trace).run()
@@ -114,7 +127,7 @@ def paced(scratch: Path) -> None:
     trace = scratch / "run.jsonl"
     for name in MODELS:
         for link, batch in (("1GB/s", 1), ("2GB/s", 1), ("2GB/s", 64)):
-            generate = generating(tracereel.load(name, gpu="256MB", cpu=0, dtype="float32", link=link), trace, batch)
+            generate = generating(offloaded(name, link), trace, batch)
             runs = []
             for _ in range(3):
                 generate()
