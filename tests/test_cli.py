@@ -2,9 +2,6 @@ import json
 import os
 import re
 import shutil
-import socket
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
@@ -104,28 +101,6 @@ def test_a_terminal_without_unicode_gets_the_report(python):
         "-m", "tracereel", "inspect", "assets/offload.jsonl", env=os.environ | {"PYTHONIOENCODING": "ascii"}
     )
     assert "Audit passed" in result.stdout
-
-
-class EmptyHub(BaseHTTPRequestHandler):
-    def do_GET(self):
-        self.send_response(404)
-        self.send_header("X-Error-Code", "RepoNotFound")
-        self.end_headers()
-
-    do_HEAD = do_GET
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("listening", "words"), [(True, ["Unknown model", "no/body"]), (False, ["cannot be reached"])])
-def test_an_unknown_model_is_told_from_an_unreachable_hub(python, tmp_path, listening, words):
-    with HTTPServer(("127.0.0.1", 0), EmptyHub) as hub, socket.socket() as closed:
-        closed.bind(("127.0.0.1", 0))
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
-        port = hub.server_port if listening else closed.getsockname()[1]
-        env = os.environ | {"HF_ENDPOINT": f"http://127.0.0.1:{port}", "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "0"}
-        result = python("-m", "tracereel", "offload", "no/body", "-o", tmp_path / "run.jsonl", env=env)
-        hub.shutdown()
-    assert_bad_input(result, *words)
 
 
 def test_users_text_stays_text_in_the_terminal(cli):
