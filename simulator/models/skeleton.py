@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 from simulator.errors import InputError, RunError
 from simulator.models.checkpoint import Checkpoint, open_checkpoint
 from simulator.models.sources import Source, locate, read_headers
-from simulator.models.transformers_adapter import build_skeleton, quiet_transformers, read_config
+from simulator.models.transformers_adapter import build_skeleton, model_class, quiet_transformers, read_config
 from simulator.paths import PathLike
 
 _DTYPES = {
@@ -41,6 +41,7 @@ class Skeleton:
         dtype_name = str(dtype or "auto").lower().removeprefix("torch.")
         if dtype_name not in _DTYPES:
             raise InputError(f"Unknown dtype {dtype!r}. Use float32, float16, bfloat16, float64 or auto.")
+        auto_class = None if auto_class is None else model_class(auto_class)
         source = locate(model, trust_remote_code, weights=not headers_only)
         config = read_config(source)
         checkpoint = read_headers(source) if headers_only else open_checkpoint(source.folder)

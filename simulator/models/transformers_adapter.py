@@ -1,6 +1,5 @@
 """Builds a model's skeleton and matches checkpoint keys to it. All imports of transformers' internals are here."""
 
-import copy
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,6 +23,7 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, dot
 from transformers.utils import logging
 
 from simulator.errors import InputError
+from simulator.models.absent import compute_buffers, default_values
 from simulator.models.checkpoint import Checkpoint, Stored
 from simulator.models.conversions import Conversion
 from simulator.models.sources import Source
@@ -62,7 +62,8 @@ def read_config(source: Source) -> PreTrainedConfig:
 
 
 def first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]
+    """With the next, if it only introduces that."""
+    return re.sub(r":\s*\n\s*", ": ", str(error).strip(), count=1).partition("\n")[0]
 
 
 def build_skeleton(
@@ -80,8 +81,10 @@ def build_skeleton(
                 if issubclass(cls, PreTrainedModel)
                 else cls.from_config(config, dtype=dtype, trust_remote_code=source.trusted)
             )
-    except (ValueError, ImportError) as error:
+    except Exception as error:  # A class fails in its own way on another's config.
         raise InputError(f"Cannot build {cls.__name__} from {folder}: {first_line(error)}") from error
+    if not any(parameter.is_floating_point() for parameter in model.parameters()):
+        raise InputError(f"{cls.__name__} has no weights to offload. Use the class that the checkpoint was saved from.")
 
     for pattern, kept_dtype in model._get_dtype_plan(model.dtype).items():
         for name, parameter in model.named_parameters():
@@ -98,28 +101,12 @@ def build_skeleton(
     return model
 
 
-def unsaved_buffers(model: nn.Module) -> Iterator[tuple[nn.Module, str, torch.Tensor]]:
-    for module in model.modules():
-        for name in module._non_persistent_buffers_set:
-            if (buffer := module._buffers.get(name)) is not None:
-                yield module, name, buffer
-
-
-def compute_buffers(model: PreTrainedModel) -> None:
-    """Buffers that are in no checkpoint, such as rotary frequencies, come from the model's own initialiser."""
-    unset = [(module, name, buffer) for module, name, buffer in unsaved_buffers(model) if buffer.is_meta]
-    for module, name, buffer in unset:
-        # NaN where it can be, so that a buffer which the initialiser passes over is noticed.
-        module._buffers[name] = torch.full_like(buffer, torch.nan if buffer.is_floating_point() else 0, device="cpu")
-    if unset:
-        for module in model.modules():
-            vars(module).pop("_is_hf_initialized", None)
-        model.initialize_weights()
-    for module, name, _ in unset:
-        if (computed := module._buffers[name]) is not None and computed.isnan().any():
-            raise InputError(
-                f"{type(module).__name__} has a buffer, {name}, that is neither stored nor computed on loading."
-            )
+def model_class(auto_class: Any) -> Any:
+    """A model class or an auto class, given as itself or by its name in transformers."""
+    cls = getattr(transformers, auto_class, None) if isinstance(auto_class, str) else auto_class
+    if not isinstance(cls, type) or not (issubclass(cls, PreTrainedModel) or hasattr(cls, "from_config")):
+        raise InputError(f"{auto_class!r} is no model class of transformers. Use one such as AutoModel.")
+    return cls
 
 
 def _named_class(config: PreTrainedConfig, trusted: bool) -> Any:
@@ -142,9 +129,7 @@ def match_checkpoint(model: PreTrainedModel, checkpoint: Checkpoint) -> dict[str
     """The stored tensors, by the names that the model has for them."""
     expected = model.state_dict(keep_vars=True)
     found = _converted(model, checkpoint, expected)
-    for name in model._keys_to_ignore_on_save or ():
-        if name in expected and name not in found and "position" in name:
-            found[name] = Stored.whole("", _position_table(model, name))
+    found |= {name: Stored.whole("", values) for name, values in default_values(model, found).items()}
     shared: dict[int, Stored] = {}
     for name, tensor in expected.items():
         if name not in found:
@@ -167,14 +152,6 @@ def adopt_stored_strides(model: PreTrainedModel, checkpoint: Checkpoint, found: 
             view = found[name].parts[0].view
             if view.shape == tensor.shape and view.stride() != tensor.stride():
                 tensor.data = torch.empty_like(view, dtype=tensor.dtype, device="meta")
-
-
-def _position_table(model: PreTrainedModel, name: str) -> torch.Tensor:
-    """Marian and its kin compute theirs on loading."""
-    owner, _, attribute = name.rpartition(".")
-    table = copy.deepcopy(model.get_submodule(owner)).to_empty(device="cpu")
-    model._init_weights(table)
-    return table.get_parameter(attribute).detach()
 
 
 def _same_values(a: Stored, b: Stored) -> bool:

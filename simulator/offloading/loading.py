@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from simulator.models.absent import lacks_only_its_head, leave_out_unused
 from simulator.models.skeleton import Skeleton
 from simulator.models.transformers_adapter import adopt_stored_strides, match_checkpoint
 from simulator.models.valueless import mark_valueless
@@ -14,12 +15,16 @@ from simulator.offloading.weights import find_blocks
 from simulator.paths import PathLike
 from simulator.progress import Progress, unreported
 
+_WITHOUT_A_HEAD = 'To run the model without its head, pass --auto-class AutoModel (auto_class="AutoModel" in Python).'
+
 
 def arrange(skeleton: Skeleton, options: Options) -> Arrangement:
     with torch.inference_mode(False):
         stored = match_checkpoint(skeleton.model, skeleton.checkpoint)
         adopt_stored_strides(skeleton.model, skeleton.checkpoint, stored)
-        blocks = find_blocks(skeleton.model, stored, options.device.torch_device, options.device.alignment)
+        leave_out_unused(skeleton.model, stored)
+        advice = _WITHOUT_A_HEAD * lacks_only_its_head(skeleton.model, stored)
+        blocks = find_blocks(skeleton.model, stored, options.device.torch_device, options.device.alignment, advice)
         mark_valueless(skeleton.model)
     return Arrangement.planned(skeleton.model, blocks, options)
 
@@ -46,7 +51,8 @@ def load(
     """A transformers model, for inference, whose weights stay within the `gpu` and `cpu` budgets.
 
     `model` is a Hub name, a local folder or "toy". A budget is bytes or text such as "2GB" or "40%"; left out,
-    they are about half and a quarter of the model. `dtype` and the class default to the checkpoint's own.
+    they are about half and a quarter of the model. `dtype` and `auto_class` (a transformers class, or
+    its name) default to the checkpoint's own.
     `policy` is "static", "lru" or "farthest". `prefetch` is how many layers to copy ahead: by default one on CUDA
     or a paced `link` (such as "2GB/s"), and otherwise none. `device` is "auto", "cpu" (emulated) or "cuda:N".
     """

@@ -53,7 +53,8 @@ def offload(
             files, stored = opened.files, opened.tensors
             restore_extra_state(model, opened)
             if pretrained:
-                from simulator.models.transformers_adapter import compute_buffers, match_checkpoint
+                from simulator.models.absent import compute_buffers
+                from simulator.models.transformers_adapter import match_checkpoint
 
                 compute_buffers(model)  # type: ignore[arg-type]
                 stored = match_checkpoint(model, opened)  # type: ignore[arg-type]

@@ -10,8 +10,9 @@ from torch import nn
 
 from simulator.devices.base import Copies, Mark
 from simulator.devices.emulated import EmulatedGpu
+from simulator.models.absent import unsaved_buffers
 from simulator.models.skeleton import Skeleton
-from simulator.models.transformers_adapter import quiet_transformers, unsaved_buffers
+from simulator.models.transformers_adapter import quiet_transformers
 from simulator.offloading.arrangement import Arrangement
 from simulator.offloading.engine import Engine
 from simulator.offloading.guesswork import Guesswork

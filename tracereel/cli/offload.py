@@ -10,7 +10,20 @@ from simulator.errors import InputError
 from simulator.ranks.recording import record
 from simulator.trace.quantities import counted, format_bytes
 from tracereel.cli.inspect import report_file
-from tracereel.cli.options import Cpu, Device, Dtype, Gpu, Link, Live, Model, Policy, Prefetch, TraceOutput, Trust
+from tracereel.cli.options import (
+    AutoClass,
+    Cpu,
+    Device,
+    Dtype,
+    Gpu,
+    Link,
+    Live,
+    Model,
+    Policy,
+    Prefetch,
+    TraceOutput,
+    Trust,
+)
 from tracereel.cli.terminal import complain, importing, progress, say
 from tracereel.cli.watch import watching
 
@@ -24,6 +37,7 @@ def offload(
     gpu: Gpu = None,
     cpu: Cpu = None,
     dtype: Dtype = "auto",
+    auto_class: AutoClass = None,
     policy: Policy = "static",
     prefetch: Prefetch = None,
     link: Link = None,
@@ -51,7 +65,7 @@ def offload(
             from simulator.offloading.trial import Trial, require_identical
 
         options = Options.checked(gpu, cpu, policy, prefetch, link, device)
-        skeleton = Skeleton.of(model, dtype, trust_remote_code=trust_remote_code)
+        skeleton = Skeleton.of(model, dtype, auto_class, trust_remote_code)
         arrangement = arrange(skeleton, options)
         trial, where = Trial.of(skeleton, prompt, tokens), options.device.torch_device
         announce(arrangement, by_accelerate=engine == "accelerate")

@@ -17,6 +17,10 @@ Cpu = Annotated[
     str | None, typer.Option(metavar="SIZE", help="CPU RAM for weights; 0 for none.", show_default="about 25%")
 ]
 Dtype = Annotated[str, typer.Option(help="float32, float16, bfloat16, float64, or the checkpoint's.")]
+AutoClass = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="A transformers class, such as AutoModel.", show_default="the checkpoint's"),
+]
 Policy = Annotated[str, typer.Option(help="static (each layer keeps one home), lru or farthest.")]
 Prefetch = Annotated[
     int | None,

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from simulator.offloading.planner import reasons
 from simulator.trace.quantities import format_at_least, format_bytes, printable
 from tracereel.cli.offload import announce
-from tracereel.cli.options import AsJson, Cpu, Device, Dtype, Gpu, Model, Policy, Prefetch, Trust
+from tracereel.cli.options import AsJson, AutoClass, Cpu, Device, Dtype, Gpu, Model, Policy, Prefetch, Trust
 from tracereel.cli.reports.offload import abridged
 from tracereel.cli.terminal import complain, importing, out, plain_table, say
 
@@ -23,6 +23,7 @@ def plan(
     gpu: Gpu = None,
     cpu: Cpu = None,
     dtype: Dtype = "auto",
+    auto_class: AutoClass = None,
     policy: Policy = "static",
     prefetch: Prefetch = None,
     device: Device = "auto",
@@ -37,7 +38,7 @@ def plan(
         from simulator.offloading.rehearsal import rehearse
 
     options = Options.checked(gpu, cpu, policy, prefetch, None, device)
-    skeleton = Skeleton.of(model, dtype, trust_remote_code=trust_remote_code, headers_only=True)
+    skeleton = Skeleton.of(model, dtype, auto_class, trust_remote_code, headers_only=True)
     arrangement = arrange(skeleton, options)
     figures = skeleton.settings | _figures(arrangement)
     rehearsal = rehearse(skeleton, arrangement, _PASSES)

@@ -1,0 +1,118 @@
+"""The tensors that a published checkpoint may lack and still be whole. Any other is reported as missing."""
+
+import inspect
+import re
+import warnings
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from simulator.errors import InputError
+from simulator.models.tensors import in_place_of
+from simulator.models.valueless import replace_valueless
+from simulator.trace.quantities import listed
+
+_FOR_TRAINING = "masked_spec_embed"  # what wav2vec2 and its kin put in place of masked sound
+
+
+def unsaved_buffers(model: nn.Module) -> Iterator[tuple[nn.Module, str, torch.Tensor]]:
+    for module in model.modules():
+        for name in module._non_persistent_buffers_set:
+            if (buffer := module._buffers.get(name)) is not None:
+                yield module, name, buffer
+
+
+def compute_buffers(model: PreTrainedModel) -> None:
+    """Buffers that are in no checkpoint, such as rotary frequencies, come from the model's own initialiser."""
+    unset = [(module, name, buffer) for module, name, buffer in unsaved_buffers(model) if buffer.is_meta]
+    for module, name, buffer in unset:
+        # NaN where it can be, so that a buffer which the initialiser passes over is noticed.
+        module._buffers[name] = torch.full_like(buffer, torch.nan if buffer.is_floating_point() else 0, device="cpu")
+    if unset:
+        _initialise(model)
+    for module, name, _ in unset:
+        if (computed := module._buffers[name]) is not None and computed.isnan().any():
+            raise InputError(
+                f"{type(module).__name__} has a buffer, {name}, that is neither stored nor computed on loading."
+            )
+
+
+def absent_names(model: nn.Module, stored: Collection[str]) -> list[str]:
+    """Of the tensors that are stored under none of their names."""
+    expected = model.state_dict(keep_vars=True)
+    present = {id(tensor) for name, tensor in expected.items() if name in stored}
+    return [name for name, tensor in expected.items() if id(tensor) not in present]
+
+
+def default_values(model: PreTrainedModel, stored: Collection[str]) -> dict[str, torch.Tensor]:
+    """For those that the class calls optional, as BART does its `final_logits_bias` and Marian its position tables."""
+    unsaved, patterns = model._keys_to_ignore_on_save or (), model._keys_to_ignore_on_load_missing or ()
+    absent, expected = absent_names(model, stored), model.state_dict(keep_vars=True)
+    optional = [name for name in absent if name in unsaved or any(re.search(pattern, name) for pattern in patterns)]
+    if not optional:
+        return {}
+    tensors = [expected[name] for name in optional]
+    with torch.random.fork_rng(devices=[]):
+        tries = zip(optional, _initialised(model, tensors, 0), _initialised(model, tensors, 1), strict=True)
+    # They differ where the initialiser passes a tensor over, or draws it at random.
+    return {name: first for name, first, second in tries if torch.equal(first, second)}
+
+
+def leave_out_unused(model: PreTrainedModel, stored: Collection[str]) -> None:
+    """Removes those that no output depends on, which `from_pretrained` fills at random."""
+    absent = absent_names(model, stored)
+    unused = [name for name in absent if name.rpartition(".")[2] == _FOR_TRAINING]
+    for name in unused:
+        owner = model.get_submodule(name.rpartition(".")[0])
+        # `torch.Tensor(size)` ignores the meta device, so this one may hold random numbers.
+        vars(owner)[_FOR_TRAINING] = torch.empty_like(model.get_parameter(name), device="meta")
+        del owner._parameters[_FOR_TRAINING]
+        replace_valueless(model)
+
+    # A decoder reads its encoder's hidden states, never their pooled summary.
+    encoder = getattr(model, "encoder", None) if model.config.is_encoder_decoder else None
+    if encoder is not None and "add_pooling_layer" in inspect.signature(type(encoder)).parameters:
+        pooler = [name for name in model.state_dict() if name.startswith("encoder.pooler.")]
+        if pooler and set(pooler) <= set(absent):
+            encoder.pooler = None
+            unused += pooler
+    if unused:
+        warnings.warn(
+            f"Left out {listed(unused)}, which the checkpoint lacks and inference does not use.", stacklevel=4
+        )
+
+
+def lacks_only_its_head(model: PreTrainedModel, stored: Collection[str]) -> bool:
+    absent, base = absent_names(model, stored), f"{model.base_model_prefix}."
+    return bool(absent) and model.base_model is not model and not any(name.startswith(base) for name in absent)
+
+
+def _initialise(model: PreTrainedModel) -> None:
+    for module in model.modules():
+        vars(module).pop("_is_hf_initialized", None)
+    model.initialize_weights()
+
+
+def _initialised(model: PreTrainedModel, tensors: list[torch.Tensor], fill: int) -> list[torch.Tensor]:
+    """Runs the initialiser as `from_pretrained` does, but on stand-ins, so that the model keeps its own tensors."""
+    wanted = {id(own): in_place_of(own, torch.full_like(own, fill, device="cpu")) for own in tensors}
+    unsaved = {id(buffer) for _, _, buffer in unsaved_buffers(model)}
+    tables: list[Any] = [table for module in model.modules() for table in (module._parameters, module._buffers)]
+    slots = [(table, key, own) for table in tables for key, own in table.items() if own is not None]
+    try:
+        for table, key, own in slots:
+            table[key] = own.clone() if id(own) in unsaved else wanted.get(id(own), _as_if_loaded(own))
+        _initialise(model)
+    finally:
+        for table, key, own in slots:
+            table[key] = own
+    return [wanted[id(own)].detach() for own in tensors]
+
+
+def _as_if_loaded(tensor: torch.Tensor) -> Any:
+    stand_in = in_place_of(tensor, torch.empty_like(tensor, device="meta"))
+    vars(stand_in)["_is_hf_initialized"] = True
+    return stand_in
