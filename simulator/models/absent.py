@@ -58,11 +58,16 @@ def default_values(model: PreTrainedModel, stored: Collection[str]) -> dict[str,
     with torch.random.fork_rng(devices=[]):
         tries = zip(optional, _initialised(model, tensors, 0), _initialised(model, tensors, 1), strict=True)
     # They differ where the initialiser passes a tensor over, or draws it at random.
-    return {name: first for name, first, second in tries if torch.equal(first, second)}
+    values = {name: first for name, first, second in tries if torch.equal(first, second)}
+    if learnt := [name for name in values if expected[name].requires_grad and name not in unsaved]:
+        warnings.warn(
+            f"The checkpoint lacks {listed(learnt)}. As in from_pretrained, initial values are used.", stacklevel=2
+        )
+    return values
 
 
 def leave_out_unused(model: PreTrainedModel, stored: Collection[str]) -> None:
-    """Removes those that no output depends on, which `from_pretrained` fills at random."""
+    """Removes those that the hidden states do not depend on, which `from_pretrained` fills at random."""
     absent = absent_names(model, stored)
     unused = [name for name in absent if name.rpartition(".")[2] == _FOR_TRAINING]
     for name in unused:
@@ -72,22 +77,18 @@ def leave_out_unused(model: PreTrainedModel, stored: Collection[str]) -> None:
         del owner._parameters[_FOR_TRAINING]
         replace_valueless(model)
 
-    # A decoder reads its encoder's hidden states, never their pooled summary.
-    encoder = getattr(model, "encoder", None) if model.config.is_encoder_decoder else None
-    if encoder is not None and "add_pooling_layer" in inspect.signature(type(encoder)).parameters:
-        pooler = [name for name in model.state_dict() if name.startswith("encoder.pooler.")]
+    # A head would read the pooled summary. A decoder does not, and a bare encoder gives it as an output of its own.
+    prefix = "encoder." if model.config.is_encoder_decoder and hasattr(model, "encoder") else ""
+    encoder: Any = model.get_submodule(prefix.rstrip("."))
+    if "add_pooling_layer" in inspect.signature(type(encoder)).parameters:
+        pooler = [name for name in model.state_dict() if name.startswith(f"{prefix}pooler.")]
         if pooler and set(pooler) <= set(absent):
             encoder.pooler = None
             unused += pooler
     if unused:
         warnings.warn(
-            f"Left out {listed(unused)}, which the checkpoint lacks and inference does not use.", stacklevel=4
+            f"Left out {listed(unused)}, which the checkpoint lacks and the hidden states do not need.", stacklevel=5
         )
-
-
-def lacks_only_its_head(model: PreTrainedModel, stored: Collection[str]) -> bool:
-    absent, base = absent_names(model, stored), f"{model.base_model_prefix}."
-    return bool(absent) and model.base_model is not model and not any(name.startswith(base) for name in absent)
 
 
 def _initialise(model: PreTrainedModel) -> None:

@@ -43,12 +43,13 @@ def quiet_transformers() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def read_config(source: Source) -> PreTrainedConfig:
+def read_config(source: Source, kind: Any = AutoConfig) -> PreTrainedConfig:
     folder = source.folder
     if not (folder / "config.json").is_file():
         raise InputError(f"{folder} has no config.json. Give a folder written by `save_pretrained`.")
     try:
-        config: PreTrainedConfig = AutoConfig.from_pretrained(folder, trust_remote_code=source.trusted)
+        trust = {"trust_remote_code": source.trusted} if kind is AutoConfig else {}
+        config: PreTrainedConfig = kind.from_pretrained(folder, **trust)
     except Exception as error:  # Each config class validates in its own way.
         if "trust_remote_code" in str(error):
             raise InputError(
@@ -62,7 +63,9 @@ def read_config(source: Source) -> PreTrainedConfig:
 
 
 def first_line(error: Exception) -> str:
-    """With the next, if it only introduces that."""
+    """With the next, if it only introduces that. The advice on a missing library is one wrapped paragraph."""
+    if isinstance(error, ImportError):
+        return " ".join(str(error).split())
     return re.sub(r":\s*\n\s*", ": ", str(error).strip(), count=1).partition("\n")[0]
 
 
@@ -71,9 +74,12 @@ def build_skeleton(
 ) -> PreTrainedModel:
     """The model as `from_pretrained` would build it, with every checkpoint tensor still on the meta device."""
     folder = source.folder
+    cls = auto_class or _named_class(config, source.trusted)
+    # As in `from_pretrained`, a class reads the file with its own defaults, or only its own part of it.
+    if (own_kind := getattr(cls, "config_class", None)) not in (None, type(config)):
+        config = read_config(source, own_kind)
     stored_dtypes = (stored.dtype for stored in checkpoint.tensors.values() if stored.dtype.is_floating_point)
     dtype = dtype or config.dtype or next(stored_dtypes, torch.float32)  # type: ignore[assignment]
-    cls = auto_class or _named_class(config, source.trusted)
     try:
         with torch.device("meta"):
             model: PreTrainedModel = (
@@ -103,10 +109,13 @@ def build_skeleton(
 
 def model_class(auto_class: Any) -> Any:
     """A model class or an auto class, given as itself or by its name in transformers."""
-    cls = getattr(transformers, auto_class, None) if isinstance(auto_class, str) else auto_class
-    if not isinstance(cls, type) or not (issubclass(cls, PreTrainedModel) or hasattr(cls, "from_config")):
-        raise InputError(f"{auto_class!r} is no model class of transformers. Use one such as AutoModel.")
-    return cls
+    try:
+        cls = getattr(transformers, auto_class, None) if isinstance(auto_class, str) else auto_class
+        if isinstance(cls, type) and (hasattr(cls, "from_config") or issubclass(cls, PreTrainedModel)):
+            return cls
+    except ImportError as error:
+        raise InputError(f"Cannot use {auto_class}: {first_line(error)}") from None
+    raise InputError(f"{auto_class!r} is no model class of transformers. Use one such as AutoModel.")
 
 
 def _named_class(config: PreTrainedConfig, trusted: bool) -> Any:

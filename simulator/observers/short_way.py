@@ -44,4 +44,11 @@ def dispatched_model(skeleton: Skeleton, arrangement: Arrangement) -> Iterator[A
                 "The whole model fits, so Accelerate offloads nothing, and there is nothing to record. Lower --gpu."
             )
         vars(model)["_tracereel_settings"] = skeleton.settings | {"budgets": budgets}
-        yield model
+        try:
+            yield model
+        except KeyError as error:
+            if not error.args or error.args[0] not in model.state_dict():
+                raise
+            raise InputError(
+                f"Accelerate looked for {error.args[0]} on disk, but the checkpoint lacks it. Use --engine tracereel."
+            ) from None

@@ -55,6 +55,9 @@ def decoder_start(model: PreTrainedModel) -> dict[str, torch.Tensor]:
     """What an encoder-decoder model needs besides, when it is called and not asked to generate."""
     if not model.config.is_encoder_decoder or "decoder_input_ids" not in inspect.signature(model.forward).parameters:
         return {}
+    # These heads read one decoder state for each input token, and make the decoder's input themselves.
+    if type(model).__name__.endswith(("ForSequenceClassification", "ForQuestionAnswering")):
+        return {}
     return {"decoder_input_ids": torch.tensor([[getattr(model.config, "decoder_start_token_id", None) or 0]])}
 
 

@@ -63,8 +63,8 @@ class Trial:
                     model(**inputs, **{name: ids.to(device) for name, ids in decoder_start(model).items()})
         except (ValueError, TypeError, IndexError) as error:
             raise InputError(
-                f"{type(model).__name__} does not run on {self.sample.description} alone: {first_line(error)} "
-                "Use `tracereel.load`, and call it with inputs of your own."
+                f"{type(model).__name__} does not run on {self.sample.description} alone: "
+                f"{first_line(error).rstrip('.')}. Use `tracereel.load`, and call it with inputs of your own."
             ) from error
         return outputs
 

@@ -106,7 +106,7 @@ class Block:
 
 
 def find_blocks(
-    model: nn.Module, stored: Mapping[str, Stored] | None, device: torch.device, alignment: int, advice: str = ""
+    model: nn.Module, stored: Mapping[str, Stored] | None, device: torch.device, alignment: int
 ) -> list[Block]:
     """Of the tensors in memory, or else of those that `stored` has values for. The model is not changed."""
     weights: dict[int, Weight] = {}
@@ -150,8 +150,7 @@ def find_blocks(
     if problems:
         raise InputError(
             f"The checkpoint does not fit {type(model).__name__} in {counted(len(problems), 'tensor')}: "
-            f"{listed(problems, most=len(problems))}. "
-            + (advice or "Check that the model and the weights belong together.")
+            f"{listed(problems, most=len(problems))}. Check that the model and the weights belong together."
         )
     _bind_other_references(model, weights)
     order = {weight: index for index, weight in enumerate(tensors)}

@@ -6,6 +6,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import tracereel
+from simulator.models.sources import locate
 from tests.models import decode_logits, hub_folder, ids, llama_config, reference, save_model, smallest
 
 SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 48}
@@ -20,12 +21,15 @@ def without(folder, *fragments):
     return folder
 
 
-@pytest.fixture
-def bart(tmp_path):
+def bart_config(**overrides):
     sizes = {"layers": 2, "attention_heads": 2, "ffn_dim": 48}
     halves = {f"{half}_{name}": size for half in ("encoder", "decoder") for name, size in sizes.items()}
-    config = transformers.BartConfig(vocab_size=257, d_model=32, forced_eos_token_id=None, **halves)
-    return without(save_model(tmp_path / "bart", config, SEQ2SEQ), "final_logits_bias")
+    return transformers.BartConfig(vocab_size=257, d_model=32, forced_eos_token_id=None, **halves, **overrides)
+
+
+@pytest.fixture
+def bart(tmp_path):
+    return without(save_model(tmp_path / "bart", bart_config(), SEQ2SEQ), "final_logits_bias")
 
 
 @pytest.mark.parametrize("dtype", ["auto", "bfloat16"])
@@ -60,6 +64,7 @@ class Optional(transformers.LlamaForCausalLM):
             transformers.initialization.constant_(self.lm_head.offset, 3)
 
 
+@pytest.mark.filterwarnings("ignore:The checkpoint lacks")
 def test_an_optional_tensor_that_would_be_random_or_unset_is_missing(tmp_path):
     folder = without(save_model(tmp_path, llama_config()), "lm_head")
     with pytest.raises(tracereel.TracereelError, match=r"2 tensors: lm_head.weight is missing and lm_head.unset is"):
@@ -70,7 +75,8 @@ def test_an_optional_tensor_that_two_modules_initialise_ends_as_in_from_pretrain
     folder = save_model(tmp_path, llama_config())
     tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
     save_file(tensors | {"lm_head.unset": torch.ones(3)}, folder / "model.safetensors")
-    offset = tracereel.load(folder, auto_class=Optional).state_dict()["lm_head.offset"]
+    with pytest.warns(UserWarning, match="lacks lm_head.offset. As in from_pretrained"):
+        offset = tracereel.load(folder, auto_class=Optional).state_dict()["lm_head.offset"]
     assert torch.equal(offset, reference(folder, Optional).lm_head.offset)
 
 
@@ -90,6 +96,7 @@ def save_reader(folder):
     config = transformers.VisionEncoderDecoderConfig.from_encoder_decoder_configs(
         transformers.ViTConfig(**SMALL, image_size=32), transformers.BertConfig(**SMALL, vocab_size=257)
     )
+    config.decoder_start_token_id = 1
     return save_model(folder, config, transformers.AutoModelForImageTextToText)
 
 
@@ -101,11 +108,48 @@ def test_the_pooler_of_an_encoder_that_feeds_a_decoder_is_left_out(tmp_path):
     assert torch.equal(model(**inputs).logits, reference(folder, type(model))(**inputs).logits)
 
 
-def test_half_a_pooler_or_one_that_gives_an_output_is_missing(tmp_path):
-    bert = save_model(tmp_path / "bert", transformers.BertConfig(**SMALL), transformers.AutoModel)
+def test_accelerates_failure_on_a_tensor_that_is_not_stored_is_explained(cli, tmp_path):
+    folder = without(save_reader(tmp_path / "model"), "pooler")
+    result = cli("offload", folder, "--engine", "accelerate", "--tokens", 1, "--gpu", "30%")
+    assert "Accelerate looked for encoder.pooler.dense" in result.stderr
+
+
+def test_a_bare_encoder_without_its_pooler_gives_no_pooled_output(tmp_path):
+    folder = save_model(tmp_path, transformers.BertConfig(**SMALL, vocab_size=257), transformers.AutoModelForMaskedLM)
+    with pytest.warns(UserWarning, match="Left out pooler.dense.weight"):
+        output = tracereel.load(folder, auto_class="AutoModel")(ids())
+    assert torch.equal(output.last_hidden_state, reference(folder, transformers.AutoModel)(ids()).last_hidden_state)
+    assert output.pooler_output is None
+
+
+def test_half_a_pooler_or_one_that_a_head_reads_is_missing(tmp_path):
+    config = transformers.BertConfig(**SMALL, vocab_size=257)
+    bert = save_model(tmp_path / "bert", config, transformers.AutoModelForSequenceClassification)
     for folder in (without(bert, "pooler"), without(save_reader(tmp_path / "reader"), "pooler.dense.bias")):
-        with pytest.raises(tracereel.TracereelError, match=r"pooler.dense.bias is missing. Check that"):
+        with pytest.raises(tracereel.TracereelError, match=r"pooler.dense.bias is missing"):
             tracereel.load(folder)
+
+
+def test_no_other_class_is_advised_if_the_rest_does_not_fit_either(tmp_path):
+    with pytest.raises(tracereel.TracereelError, match=r"belong together\.$"):
+        tracereel.load(without(save_model(tmp_path, llama_config()), "lm_head", "model.norm"))
+
+
+def test_a_class_of_another_family_reads_the_config_with_its_own_defaults(tmp_path):
+    folder = save_model(tmp_path, transformers.BertConfig(**SMALL, vocab_size=257), transformers.AutoModel)
+    config = json.loads((folder / "config.json").read_text())
+    del config["pad_token_id"]  # RoBERTa counts positions from its own, which is not BERT's.
+    (folder / "config.json").write_text(json.dumps(config))
+    model = tracereel.load(folder, auto_class="RobertaModel")
+    assert torch.equal(model(ids())[0], reference(folder, transformers.RobertaModel)(ids())[0])
+
+
+@pytest.mark.parametrize("head", ["AutoModelForSequenceClassification", "AutoModelForQuestionAnswering"])
+def test_an_encoder_decoder_with_a_head_gets_a_fitting_sample(cli, tmp_path, head):
+    (end,) = transformers.AutoTokenizer.from_pretrained(locate("toy").folder)("!").input_ids
+    folder = save_model(tmp_path / "model", bart_config(eos_token_id=end), getattr(transformers, head))
+    result = cli("offload", folder, "--prompt", "Hello!", "--check", "--tokens", 1)
+    assert result.returncode == 0, result.stderr
 
 
 def test_a_checkpoint_without_its_head_runs_as_the_error_advises(cli, tmp_path):
@@ -119,13 +163,14 @@ def test_a_checkpoint_without_its_head_runs_as_the_error_advises(cli, tmp_path):
     assert planned["parameters"] == reference(folder, transformers.AutoModel).num_parameters()
 
 
-@pytest.mark.parametrize("wrong", ["Nonsense", "", "AutoTokenizer", "pipeline", torch.nn.Linear, 3])
+@pytest.mark.parametrize("wrong", ["Nonsense", "", "AutoTokenizer", "AutoVideoProcessor", torch.nn.Linear, 3])
 def test_what_is_no_model_class_is_refused_before_the_model_is_sought(wrong):
-    with pytest.raises(tracereel.TracereelError, match="is no model class"):
+    with pytest.raises(tracereel.TracereelError, match=r"is no model class|Cannot use AutoVideoProcessor"):
         tracereel.load("./nowhere", auto_class=wrong)
 
 
 @pytest.mark.parametrize("other", ["BertModel", "AutoModelForCTC", "ViTModel", "PreTrainedModel"])
+@pytest.mark.filterwarnings("ignore:Left out")
 def test_a_class_for_another_kind_of_model_is_refused(llama, other):
     with pytest.raises(tracereel.TracereelError, match=other):
         tracereel.load(llama, auto_class=other)
