@@ -2,9 +2,11 @@
 
 import os
 import shutil
+from contextlib import contextmanager
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoModel, AutoModelForCausalLM, LlamaConfig, MimiConfig
 
 from simulator.errors import InputError
@@ -57,6 +59,15 @@ def save_mimi(folder, causal):
     }
     config = MimiConfig(**sizes, num_quantizers=2, codebook_size=16, use_causal_conv=causal)
     return save_model(folder, config, AutoModel)
+
+
+@contextmanager
+def edited_checkpoint(folder):
+    """Gives the stored tensors, and saves what is left of them. They are cloned, since the file is mapped."""
+    path = folder / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    yield tensors
+    save_file(tensors, path)
 
 
 def reference(folder, auto_class=AutoModelForCausalLM, dtype="auto"):

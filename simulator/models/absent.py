@@ -40,26 +40,19 @@ def compute_buffers(model: PreTrainedModel) -> None:
             )
 
 
-def absent_names(model: nn.Module, stored: Collection[str]) -> list[str]:
-    """Of the tensors that are stored under none of their names."""
-    expected = model.state_dict(keep_vars=True)
-    present = {id(tensor) for name, tensor in expected.items() if name in stored}
-    return [name for name, tensor in expected.items() if id(tensor) not in present]
-
-
 def default_values(model: PreTrainedModel, stored: Collection[str]) -> dict[str, torch.Tensor]:
-    """For those that the class calls optional, as BART does its `final_logits_bias` and Marian its position tables."""
+    """For absent tensors that the class calls optional, such as BART's `final_logits_bias` or Marian's positions."""
     unsaved, patterns = model._keys_to_ignore_on_save or (), model._keys_to_ignore_on_load_missing or ()
-    absent, expected = absent_names(model, stored), model.state_dict(keep_vars=True)
+    absent = _absent(model, stored)
     optional = [name for name in absent if name in unsaved or any(re.search(pattern, name) for pattern in patterns)]
     if not optional:
         return {}
-    tensors = [expected[name] for name in optional]
+    tensors = [absent[name] for name in optional]
     with torch.random.fork_rng(devices=[]):
         tries = zip(optional, _initialised(model, tensors, 0), _initialised(model, tensors, 1), strict=True)
     # They differ where the initialiser passes a tensor over, or draws it at random.
     values = {name: first for name, first, second in tries if torch.equal(first, second)}
-    if learnt := [name for name in values if expected[name].requires_grad and name not in unsaved]:
+    if learnt := [name for name in values if absent[name].requires_grad and name not in unsaved]:
         warnings.warn(
             f"The checkpoint lacks {listed(learnt)}. As in from_pretrained, initial values are used.", stacklevel=2
         )
@@ -67,13 +60,13 @@ def default_values(model: PreTrainedModel, stored: Collection[str]) -> dict[str,
 
 
 def leave_out_unused(model: PreTrainedModel, stored: Collection[str]) -> None:
-    """Removes those that the hidden states do not depend on, which `from_pretrained` fills at random."""
-    absent = absent_names(model, stored)
+    """Removes absent tensors that the hidden states do not depend on, which `from_pretrained` fills at random."""
+    absent = _absent(model, stored)
     unused = [name for name in absent if name.rpartition(".")[2] == _FOR_TRAINING]
     for name in unused:
         owner = model.get_submodule(name.rpartition(".")[0])
         # `torch.Tensor(size)` ignores the meta device, so this one may hold random numbers.
-        vars(owner)[_FOR_TRAINING] = torch.empty_like(model.get_parameter(name), device="meta")
+        vars(owner)[_FOR_TRAINING] = torch.empty_like(absent[name], device="meta")
         del owner._parameters[_FOR_TRAINING]
         replace_valueless(model)
 
@@ -89,6 +82,13 @@ def leave_out_unused(model: PreTrainedModel, stored: Collection[str]) -> None:
         warnings.warn(
             f"Left out {listed(unused)}, which the checkpoint lacks and the hidden states do not need.", stacklevel=5
         )
+
+
+def _absent(model: nn.Module, stored: Collection[str]) -> dict[str, torch.Tensor]:
+    """The tensors that are stored under none of their names."""
+    expected = model.state_dict(keep_vars=True)
+    present = {id(tensor) for name, tensor in expected.items() if name in stored}
+    return {name: tensor for name, tensor in expected.items() if id(tensor) not in present}
 
 
 def _initialise(model: PreTrainedModel) -> None:

@@ -3,21 +3,30 @@ import json
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
 
 import tracereel
 from simulator.models.sources import locate
-from tests.models import decode_logits, hub_folder, ids, llama_config, reference, save_model, smallest
+from tests.models import (
+    decode_logits,
+    edited_checkpoint,
+    hub_folder,
+    ids,
+    llama_config,
+    reference,
+    save_model,
+    smallest,
+)
 
 SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 48}
 SEQ2SEQ = transformers.AutoModelForSeq2SeqLM
 
 
 def without(folder, *fragments):
-    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
-    kept = {name: tensor for name, tensor in tensors.items() if not any(each in name for each in fragments)}
-    assert len(kept) < len(tensors)
-    save_file(kept, folder / "model.safetensors")
+    with edited_checkpoint(folder) as tensors:
+        dropped = [name for name in tensors if any(each in name for each in fragments)]
+        assert dropped
+        for name in dropped:
+            del tensors[name]
     return folder
 
 
@@ -73,8 +82,8 @@ def test_an_optional_tensor_that_would_be_random_or_unset_is_missing(tmp_path):
 
 def test_an_optional_tensor_that_two_modules_initialise_ends_as_in_from_pretrained(tmp_path):
     folder = save_model(tmp_path, llama_config())
-    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
-    save_file(tensors | {"lm_head.unset": torch.ones(3)}, folder / "model.safetensors")
+    with edited_checkpoint(folder) as tensors:
+        tensors["lm_head.unset"] = torch.ones(3)
     with pytest.warns(UserWarning, match="lacks lm_head.offset. As in from_pretrained"):
         offset = tracereel.load(folder, auto_class=Optional).state_dict()["lm_head.offset"]
     assert torch.equal(offset, reference(folder, Optional).lm_head.offset)

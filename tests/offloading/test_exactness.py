@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 import tracereel
 from simulator.models.skeleton import Skeleton
@@ -16,6 +16,7 @@ from tests.models import (
     GPT2,
     SMOLLM2,
     decode_logits,
+    edited_checkpoint,
     hub_folder,
     ids,
     llama_config,
@@ -130,10 +131,9 @@ def test_a_model_loaded_in_inference_mode_runs_outside_it(llama):
 
 def test_missing_and_misshapen_tensors_are_all_named(tmp_path):
     folder = save_model(tmp_path, llama_config())
-    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
-    del tensors["model.norm.weight"]
-    tensors["lm_head.weight"] = torch.zeros(3, 3)
-    save_file(tensors, folder / "model.safetensors")
+    with edited_checkpoint(folder) as tensors:
+        del tensors["model.norm.weight"]
+        tensors["lm_head.weight"] = torch.zeros(3, 3)
     with pytest.raises(tracereel.TracereelError, match=r"lm_head.weight has shape.*model.norm.weight is missing"):
         tracereel.load(folder)
 
