@@ -7,12 +7,22 @@ Group = tuple[str, ...]
 
 
 class Order:
-    """Predicts that the layers will run as they did in the last pass, and at first as the model declares them."""
+    """Predicts that the layers will run as they did in the last pass, and at first as the model declares them.
 
-    def __init__(self, declared: Iterable[Group]) -> None:
-        self._expected = [group for group in declared if group]
+    An encoder's units, in `encoding`, are expected in the first pass of each call, and not in the second.
+    """
+
+    def __init__(self, declared: Iterable[Group], encoding: frozenset[str] = frozenset()) -> None:
+        self._expected = self._opening = [group for group in declared if group]
+        self._encoding = encoding
         self._seen: list[Group] = []
         self._next = 0
+        self._is_opening = self._generating = False
+
+    def begin_call(self, generating: bool) -> None:
+        self._is_opening, self._generating = True, generating
+        if self._encoding:
+            self._expected = self._opening
 
     def see(self, group: Group) -> None:
         self._seen.append(group)
@@ -20,14 +30,21 @@ class Order:
         self._next = next((index + 1 for index in ahead if self._expected[index] == group), self._next)
 
     def end_pass(self, complete: bool = True) -> None:
-        self._expected = self._seen if complete and self._seen else self._expected
-        self._seen, self._next = [], 0
+        if complete:
+            self._expected = self._a_pass_later(self._seen)
+            self._opening = self._seen if self._is_opening else self._opening
+        self._seen, self._next, self._is_opening = [], 0, False
 
     def rest_of_pass(self) -> list[Group]:
         return self._expected[self._next :]
 
     def with_next_pass(self) -> list[Group]:
-        return [*self.rest_of_pass(), *self._seen, *self.rest_of_pass()]
+        return [*self.rest_of_pass(), *self._a_pass_later([*self._seen, *self.rest_of_pass()])]
+
+    def _a_pass_later(self, groups: list[Group]) -> list[Group]:
+        if self._is_opening and self._generating:
+            return [group for group in groups if self._encoding.isdisjoint(group)]
+        return groups
 
 
 class Admission(NamedTuple):

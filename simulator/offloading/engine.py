@@ -59,6 +59,7 @@ class Engine:
         self._lock = threading.RLock()  # There is one room on the GPU, so threads that share the model take turns.
         self._user = self._depth = self._steps = 0
         self._interrupted = self._in_step = self._in_forward = False
+        self._has_stepped = False  # in this session
         self._step_start: Mark | None = None
         self._running: dict[object, tuple[Layer, Mark]] = {}
 
@@ -107,12 +108,14 @@ class Engine:
                     torch.set_autocast_cache_enabled(caching)
                     if self._interrupted:
                         self._recover()
-                    self._in_step, self.passes_to_come = False, 0
+                    self._in_step, self._has_stepped, self.passes_to_come = False, False, 0
 
     def begin_step(self) -> None:
         """Called before the model's own forward where, as with an encoder, part of the first pass runs apart."""
         if not self._in_step:
-            self._in_step, self._step_start = True, self._mark()
+            if not self._has_stepped:
+                self.tiers.order.begin_call(generating=self.passes_to_come > 0)
+            self._in_step, self._has_stepped, self._step_start = True, True, self._mark()
             self.passes_to_come = max(0, self.passes_to_come - 1)
 
     @_uncompiled

@@ -12,6 +12,7 @@ from torch import nn
 
 from simulator.errors import InputError
 from simulator.models.checkpoint import Part, WeightsFile, open_checkpoint, restore_extra_state
+from simulator.models.encoders import is_pretrained
 from simulator.models.valueless import mark
 from simulator.offloading.aliases import Aliases
 from simulator.offloading.arrangement import Arrangement, Budget, Options
@@ -44,8 +45,7 @@ def offload(
     if any(hasattr(module, "_hf_hook") for module in model.modules()):
         raise InputError("Accelerate has dispatched this model already. Load it without `device_map`.")
     options = Options.checked(gpu, cpu, policy, prefetch, link, device)
-    # Only a transformers model can need the adapter, and importing that library takes seconds.
-    pretrained = any(kind.__name__ == "PreTrainedModel" for kind in type(model).__mro__)
+    pretrained = is_pretrained(model)  # Only then is the adapter imported, which takes seconds.
     files = stored = None
     with torch.inference_mode(False):
         if checkpoint is not None:

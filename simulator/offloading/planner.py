@@ -19,6 +19,7 @@ class Demand:
     groups: Sequence[Sequence[str]]  # the units that each layer needs at once
     # Units of layers that run other layers. They stay on the GPU if they can, and are loaded for each use if not.
     enclosing: Collection[str] = ()
+    encoding: Collection[str] = ()  # units that `generate` needs in its first pass only
 
     @property
     def total(self) -> int:
@@ -32,7 +33,7 @@ class Demand:
         return sum(self.sizes[unit] for unit in units)
 
     def without_enclosing(self) -> "Demand":
-        return Demand(self.sizes, [*self.groups, *([unit] for unit in self.sizes if unit in self.enclosing)])
+        return replace(self, groups=[*self.groups, *([u] for u in self.sizes if u in self.enclosing)], enclosing=())
 
 
 @dataclass(frozen=True)
@@ -82,11 +83,14 @@ def make_plan(demand: Demand, gpu: int, cpu: int, policy: str = "static", prefet
         for unit in (unit for unit in demand.sizes if unit not in demand.enclosing):
             if (room := room - demand.sizes[unit]) >= 0:
                 preloaded.append(unit)
+        # An encoder lies next to the free room, so that it leaves one gap behind and not two.
+        preloaded.sort(key=lambda unit: unit in demand.encoding)
         slots = gpu_slot // _slot_for(demand, set(on_gpu))
     # A unit larger than the whole CPU budget can be neither kept nor staged: it goes straight from its file.
     rest = {unit: size for unit, size in demand.sizes.items() if unit not in on_gpu and size <= cpu}
     rest = dict(sorted(rest.items(), key=lambda item: item[0] in preloaded))
-    on_cpu, cpu_slot = _fill(Demand(rest, [[unit] for group in demand.groups for unit in group if unit in rest]), cpu)
+    singly = [[unit] for group in demand.groups for unit in group if unit in rest]
+    on_cpu, cpu_slot = _fill(Demand(rest, singly, encoding=demand.encoding), cpu)
     return Plan(
         policy,
         prefetch,
@@ -115,6 +119,8 @@ def reasons(demand: Demand, plan: Plan) -> dict[str, tuple[str, str]]:
             why = "cached at the start, until evicted" if unit in preloaded else "no room on the GPU"
             if plan.policy != "static" and unit not in preloaded:
                 why = "cached on the GPU when needed"
+            elif plan.policy == "static" and unit in demand.encoding:
+                why = "encodes the input, so the decoder has first claim"
             how = "read through the CPU slot" if size <= plan.cpu_slot else "read straight from the file"
             found[unit] = ("cpu", why) if unit in on_cpu else ("disk", f"{why}; {how}")
         elif not plan.gpu_slot:
@@ -135,8 +141,8 @@ def _smallest(demand: Demand, slots: int = 1) -> int:
 def _fill(demand: Demand, budget: int, slots: int = 1) -> tuple[list[str], int]:
     """The units to keep in a tier, and the slots for the others, that leave the least to copy in each pass."""
     uses = demand.uses
-    # A shared unit would be copied once for each layer that uses it, so it has first claim.
-    by_claim = sorted(demand.sizes, key=lambda unit: -uses[unit])
+    # A shared unit would be copied for each layer that uses it, so it has first claim. An encoder's has the last.
+    by_claim = sorted(demand.sizes, key=lambda unit: (unit in demand.encoding, -uses[unit]))
     options = []
     for kept, slot in _choices(demand, slots):
         room = budget - slot - demand.bytes_of(kept)
@@ -147,7 +153,11 @@ def _fill(demand: Demand, budget: int, slots: int = 1) -> tuple[list[str], int]:
                 kept.add(unit)
                 room -= demand.sizes[unit]
         options.append(kept)
-    best = max(options, key=lambda kept: sum(demand.sizes[unit] * max(1, uses[unit]) for unit in kept))
+
+    def saved(kept: Collection[str]) -> int:
+        return sum(demand.sizes[unit] * max(1, uses[unit]) for unit in kept)
+
+    best = max(options, key=lambda kept: (saved(kept.difference(demand.encoding)), saved(kept)))
     return [unit for unit in by_claim if unit in best], slots * _slot_for(demand, best)
 
 
@@ -156,7 +166,8 @@ def _spread(demand: Demand, kept: list[str]) -> list[str]:
     alone = {group[0] for group in demand.groups if len(group) == 1 and group[0] not in demand.enclosing}
     uses, swaps = demand.uses, dict[str, str]()
     for _, alike in groupby(
-        demand.sizes, key=lambda unit: demand.sizes[unit] if unit in alone and uses[unit] == 1 else unit
+        demand.sizes,
+        key=lambda unit: (demand.sizes[unit], unit in demand.encoding) if unit in alone and uses[unit] == 1 else unit,
     ):
         run = list(alike)
         chosen = [unit for unit in run if unit in kept]

@@ -40,7 +40,7 @@ class Tiers:
         self.groups: dict[Layer, Group] = {
             layer: tuple(unit.name for unit in layer.units if unit.name not in kept) for layer in structure.layers
         }
-        self.order = Order(self.groups.values())
+        self.order = Order(self.groups.values(), structure.encoding)
         self._cache = Cache(
             plan.policy, {name: unit.nbytes for name, unit in self.units.items()}, plan.gpu_slot, self.order
         )

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from simulator.devices.base import Copies
+from simulator.models.encoders import encoder_modules
 from simulator.offloading.planner import Demand
 from simulator.offloading.weights import Block, Weight
 
@@ -56,12 +57,14 @@ class Layer:
 class Structure:
     layers: list[Layer]
     units: list[Unit]
+    encoding: frozenset[str]  # the units that only an encoder uses
 
     def demand(self) -> Demand:
         return Demand(
             sizes={unit.name: unit.nbytes for unit in self.units},
             groups=[[unit.name for unit in layer.units] for layer in self.layers if not layer.encloses_others],
             enclosing={unit.name for layer in self.layers if layer.encloses_others for unit in layer.units},
+            encoding=self.encoding,
         )
 
 
@@ -118,7 +121,9 @@ def find_structure(model: nn.Module, blocks: Sequence[Block], largest: float) ->
         units[name] = Unit(name, its_blocks)
         for layer in its_layers:
             layer.units.append(units[name])
-    return Structure(list(found.values()), list(units.values()))
+    encoders = encoder_modules(model)
+    recurring = {unit.name for layer in found.values() if layer.module not in encoders for unit in layer.units}
+    return Structure(list(found.values()), list(units.values()), frozenset(units.keys() - recurring))
 
 
 def role_of(module: nn.Module, name: str) -> str | None:

@@ -18,7 +18,7 @@ def demands(draw):
     sizes = dict(zip("abcdefg", draw(st.lists(st.integers(1, 60), min_size=1, max_size=7)), strict=False))
     names = st.sampled_from(list(sizes))
     extra = draw(st.lists(st.lists(names, min_size=1, max_size=2, unique=True), max_size=2))
-    return Demand(sizes, [*([name] for name in sizes), *extra], draw(st.sets(names, max_size=1)))
+    return Demand(sizes, [*([name] for name in sizes), *extra], draw(st.sets(names, max_size=1)), draw(st.sets(names)))
 
 
 def test_the_shared_unit_and_the_first_blocks_stay():

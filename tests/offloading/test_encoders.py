@@ -1,0 +1,84 @@
+"""An encoder runs once for a whole text, so the decoder has first claim, and the encoder is not fetched in vain."""
+
+import pytest
+import torch
+import transformers
+
+import tracereel
+from simulator.models.encoders import encoder_modules
+from simulator.offloading.planner import POLICIES
+from simulator.trace.events import Step
+from tests.models import arranged, decode_logits, generate, ids, llama_config, reference, save_model
+from tests.offloading.copies import streamed
+
+SEQ2SEQ = transformers.AutoModelForSeq2SeqLM
+SMALL = {"hidden_size": 32, "num_hidden_layers": 4, "num_attention_heads": 2, "intermediate_size": 64}
+
+
+@pytest.fixture(scope="module")
+def t5(tmp_path_factory):
+    sizes = {"vocab_size": 256, "d_model": 32, "d_kv": 16, "d_ff": 64, "num_layers": 6, "num_decoder_layers": 3}
+    config = transformers.T5Config(**sizes, num_heads=2, decoder_start_token_id=0, eos_token_id=None)
+    return save_model(tmp_path_factory.mktemp("t5"), config, SEQ2SEQ)
+
+
+def copies_by_pass(path, call):
+    with tracereel.record(path), torch.no_grad():
+        call()
+    steps = tracereel.read(path).run().select(Step)
+    return [[copy for copy in streamed(path) if step.t <= copy.t < step.end] for step in steps]
+
+
+@pytest.mark.parametrize("prefetch", [0, 1])
+@pytest.mark.parametrize("policy", ["static", "farthest"])
+def test_where_the_decoder_fits_only_the_first_pass_copies(t5, tmp_path, policy, prefetch):
+    model = tracereel.load(t5, gpu="75%", policy=policy, prefetch=prefetch)
+    first, *later = copies_by_pass(tmp_path / "run.jsonl", lambda: generate(model, 4))
+    assert first
+    assert later == [[], [], []]
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+def test_every_call_copies_the_encoder_ahead_and_only_once(t5, tmp_path, policy):
+    model = tracereel.load(t5, gpu="40%", policy=policy, prefetch=1)
+    assert torch.equal(decode_logits(model), decode_logits(reference(t5, SEQ2SEQ)))
+    copies_by_pass(tmp_path / "run.jsonl", lambda: generate(model, 4))
+    blocks = [copy for copy in streamed(tmp_path / "run.jsonl") if copy.unit.startswith("encoder.block")]
+    assert [copy.unit for copy in blocks] == [f"encoder.block.{index}" for index in range(6)]
+    assert {copy.reason for copy in blocks} == {"prefetch"}
+
+
+def test_plain_calls_each_expect_the_encoder(t5, tmp_path):
+    model = tracereel.load(t5, gpu="75%", prefetch=1)
+    passes = copies_by_pass(tmp_path / "run.jsonl", lambda: [model(ids(), decoder_input_ids=ids()) for _ in range(2)])
+    assert [{copy.reason for copy in copies} for copies in passes] == [{"prefetch"}] * 2
+
+
+def test_a_decoding_loop_of_ones_own_soon_stops_fetching_the_encoder(t5, tmp_path):
+    model = tracereel.load(t5, gpu="75%", prefetch=1)
+    inputs = {"encoder_outputs": model.get_encoder()(ids()), "decoder_input_ids": ids()}
+    assert copies_by_pass(tmp_path / "run.jsonl", lambda: [model(**inputs) for _ in range(3)])[1:] == [[], []]
+
+
+def test_the_decoder_has_first_claim_to_cpu_ram_too(t5):
+    plan = arranged(t5, gpu="25%", cpu="50%")[1].plan
+    assert {f"decoder.block.{index}" for index in range(3)} <= {*plan.on_gpu, *plan.on_cpu}
+    assert "encoder.block.5" not in {*plan.on_gpu, *plan.on_cpu}
+
+
+def test_the_plan_says_why_the_encoder_is_streamed(cli, t5):
+    assert "the decoder has first claim" in " ".join(cli("plan", t5, "--gpu", "75%").stdout.split())
+
+
+def test_a_language_models_image_tower_is_an_encoder():
+    vision = transformers.CLIPVisionConfig(**SMALL, image_size=32)
+    config = transformers.LlavaConfig(vision_config=vision, text_config=llama_config())
+    model = transformers.LlavaForConditionalGeneration(config)
+    assert encoder_modules(model) == set(model.model.vision_tower.modules())
+
+
+def test_an_encoder_that_runs_in_every_pass_is_not_set_apart():
+    decoder = transformers.BertLMHeadModel(transformers.BertConfig(**SMALL, vocab_size=256, is_decoder=True))
+    bare = transformers.T5Model(transformers.T5Config(vocab_size=256, d_model=32, d_ff=32, num_layers=1))
+    for model in (decoder, bare, transformers.LlamaForCausalLM(llama_config()), torch.nn.Linear(1, 1)):
+        assert encoder_modules(model) == set()
