@@ -54,15 +54,15 @@ class Skeleton:
         return {"model": self.source.name, "dtype": dtype, "random_weights": self.source.random_weights}
 
 
-def load_reference(skeleton: Skeleton, device: torch.device) -> PreTrainedModel:
-    """The whole model in memory. Its weights are cloned because a file's alignment changes the kernels chosen."""
+def load_reference(skeleton: Skeleton, device: torch.device, cloned: bool = True) -> PreTrainedModel:
+    """The whole model in memory. Its weights are `cloned` because a file's alignment changes the kernels chosen."""
     with quiet_transformers():
         model = type(skeleton.model).from_pretrained(
             skeleton.source.folder, dtype=skeleton.model.config.dtype, trust_remote_code=skeleton.source.trusted
         )
     try:
         for tensor in (*model.parameters(), *model.buffers()):
-            tensor.data = tensor.data.to(device, copy=True)
+            tensor.data = tensor.data.to(device, copy=cloned)
     except torch.OutOfMemoryError:
         raise RunError(f"The check needs the whole model on {device}, where it does not fit.") from None
     return model

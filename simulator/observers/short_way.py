@@ -52,3 +52,10 @@ def dispatched_model(skeleton: Skeleton, arrangement: Arrangement) -> Iterator[A
             raise InputError(
                 f"Accelerate looked for {error.args[0]} on disk, but the checkpoint lacks it. Use --engine tracereel."
             ) from None
+        except NotImplementedError as error:
+            if "meta tensor" not in str(error):
+                raise
+            raise InputError(
+                f"Under Accelerate, {type(model).__name__} used a tensor that had no values ({first_line(error)}). "
+                "Raise --gpu, or use --engine tracereel."
+            ) from None

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, GenerationMixin
 import tracereel
 from simulator.trace.audit import audit, violations
 from simulator.trace.summary import summarise_offload
-from tests.models import decode_logits
+from tests.models import DISTILGPT2, decode_logits, hub_folder
 
 
 def net():
@@ -108,3 +108,14 @@ def test_the_short_way(cli, tmp_path):
     assert "Accelerate · on the CPU" in result.stdout, result.stderr
     assert not violations(audit(tracereel.read(tmp_path / "run.jsonl").run()))
     assert "no --policy" in cli("offload", "toy", "--engine", "accelerate", "--policy", "lru").stderr
+
+
+def test_accelerate_is_checked_against_weights_that_lie_as_its_own_do(cli):
+    result = cli("offload", hub_folder(DISTILGPT2), "--engine", "accelerate", "--tokens", 2, "--check")
+    assert "Check passed" in result.stdout, result.stderr
+
+
+@pytest.mark.slow
+def test_a_model_that_accelerate_cannot_run_is_explained(cli):
+    result = cli("offload", hub_folder("openai/whisper-tiny"), "--engine", "accelerate", "--tokens", 1)
+    assert "Under Accelerate, WhisperForConditionalGeneration used a tensor" in " ".join(result.stderr.split())

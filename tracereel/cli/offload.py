@@ -1,6 +1,7 @@
 """`tracereel offload`."""
 
 import itertools
+import warnings
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -66,6 +67,9 @@ def offload(
 
         options = Options.checked(gpu, cpu, policy, prefetch, link, device)
         skeleton = Skeleton.of(model, dtype, auto_class, trust_remote_code)
+        if engine == "accelerate":  # It loads a model of its own, from which nothing is left out.
+            stack.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings("ignore", "Left out ")
         arrangement = arrange(skeleton, options)
         trial, where = Trial.of(skeleton, prompt, tokens), options.device.torch_device
         announce(arrangement, by_accelerate=engine == "accelerate")
@@ -84,7 +88,8 @@ def offload(
     report_file(output)
     if check:
         with progress("Loading the whole model for the check"):
-            reference = load_reference(skeleton, where)
+            # On the CPU, Accelerate computes on the weights where they lie in the file.
+            reference = load_reference(skeleton, where, cloned=engine != "accelerate")
         what, noun = ("logits", "token") if trial.generates else ("outputs", "pass")
         require_identical(outputs, _run("Running in memory", trial, reference, where, check), f"{what} of {noun}")
         say(f"Check passed: the {what} of {counted(len(outputs), noun)} are bit-identical to from_pretrained.", "green")
