@@ -26,7 +26,7 @@ def sample_for(model: PreTrainedModel, source: Source, prompt: str | None, new_t
     """Without a `prompt`, a text model gets eight arbitrary tokens, which needs no tokenizer."""
     kind, config = model.main_input_name, model.config
     if kind == "input_ids":
-        ids = torch.ones(1, 8, dtype=torch.long) if prompt is None else _token_ids(model, source, prompt, new_tokens)
+        ids = _arbitrary_ids(config) if prompt is None else _token_ids(model, source, prompt, new_tokens)
         masked = "attention_mask" in inspect.signature(model.forward).parameters
         return Sample({kind: ids} | ({"attention_mask": torch.ones_like(ids)} if masked else {}), "text")
     if kind == "pixel_values":
@@ -59,6 +59,13 @@ def decoder_start(model: PreTrainedModel) -> dict[str, torch.Tensor]:
     if type(model).__name__.endswith(("ForSequenceClassification", "ForQuestionAnswering")):
         return {}
     return {"decoder_input_ids": torch.tensor([[getattr(model.config, "decoder_start_token_id", None) or 0]])}
+
+
+def _arbitrary_ids(config: Any) -> torch.Tensor:
+    """An encoder-decoder's classifier reads the state at the token that ends the text, and so needs one."""
+    end = getattr(config, "eos_token_id", None)
+    ends = config.is_encoder_decoder and isinstance(end, int)
+    return torch.tensor([[1] * 7 + [end if ends else 1]])
 
 
 def _features(source: Source, sound: torch.Tensor) -> torch.Tensor:
