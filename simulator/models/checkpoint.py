@@ -131,6 +131,17 @@ def restore_extra_state(model: torch.nn.Module, checkpoint: Checkpoint) -> None:
             module.set_extra_state(checkpoint.extra_state[key])
 
 
+def absent_counters(model: torch.nn.Module, stored: Mapping[str, Stored]) -> dict[str, Stored]:
+    """Checkpoints from before torch 0.4.1 lack BatchNorm's count of batches, which torch's own loader starts at 0."""
+    return {
+        name: Stored.whole("", torch.zeros((), dtype=torch.long))
+        for prefix, module in model.named_modules(remove_duplicate=False)
+        if isinstance(module, torch.nn.modules.batchnorm._NormBase)
+        and (name := f"{prefix}.num_batches_tracked".lstrip(".")) not in stored
+        and f"{prefix}.running_mean".lstrip(".") in stored
+    }
+
+
 def _shards(index: Path) -> list[str]:
     try:
         return sorted({str(name) for name in json.loads(index.read_bytes())["weight_map"].values()})

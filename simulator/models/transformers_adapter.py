@@ -24,7 +24,7 @@ from transformers.utils import logging
 
 from simulator.errors import InputError
 from simulator.models.absent import compute_buffers, default_values
-from simulator.models.checkpoint import Checkpoint, Stored
+from simulator.models.checkpoint import Checkpoint, Stored, absent_counters
 from simulator.models.conversions import Conversion
 from simulator.models.sources import Source
 from simulator.models.valueless import replace_valueless
@@ -138,6 +138,7 @@ def match_checkpoint(model: PreTrainedModel, checkpoint: Checkpoint) -> dict[str
     """The stored tensors, by the names that the model has for them."""
     expected = model.state_dict(keep_vars=True)
     found = _converted(model, checkpoint, expected)
+    found |= absent_counters(model, found)
     found |= {name: Stored.whole("", values) for name, values in default_values(model, found).items()}
     shared: dict[int, Stored] = {}
     for name, tensor in expected.items():

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from simulator.errors import InputError
-from simulator.models.checkpoint import Part, WeightsFile, open_checkpoint, restore_extra_state
+from simulator.models.checkpoint import Part, WeightsFile, absent_counters, open_checkpoint, restore_extra_state
 from simulator.models.encoders import is_pretrained
 from simulator.models.valueless import mark
 from simulator.offloading.aliases import Aliases
@@ -50,7 +50,7 @@ def offload(
     with torch.inference_mode(False):
         if checkpoint is not None:
             opened = open_checkpoint(expanded(checkpoint))
-            files, stored = opened.files, opened.tensors
+            files, stored = opened.files, opened.tensors | absent_counters(model, opened.tensors)
             restore_extra_state(model, opened)
             if pretrained:
                 from simulator.models.absent import compute_buffers

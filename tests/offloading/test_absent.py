@@ -57,6 +57,31 @@ def test_computing_it_leaves_a_refused_model_as_it_was(bart):
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
+def test_batch_norms_counts_start_at_zero_in_a_transformers_model(tmp_path):
+    config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1])
+    folder = without(save_model(tmp_path, config, transformers.AutoModel), "num_batches_tracked")
+    model, expected = tracereel.load(folder), reference(folder, transformers.AutoModel)
+    image = torch.linspace(-1, 1, 3072).view(1, 3, 32, 32)
+    assert torch.equal(model(image)[0], expected(image)[0])
+    torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=0)
+
+
+def test_and_in_any_module_but_its_statistics_are_still_missing(tmp_path):
+    def net():
+        return torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.BatchNorm1d(8), torch.nn.Linear(8, 8)).eval()
+
+    def offloaded_without(fragment):
+        torch.save({name: value for name, value in plain.state_dict().items() if fragment not in name}, path)
+        with torch.device("meta"):
+            model = net()
+        return tracereel.offload(model, checkpoint=path)
+
+    plain, path, x = net(), tmp_path / "old.bin", torch.linspace(-1, 1, 16).view(2, 8)
+    assert torch.equal(offloaded_without("num_batches_tracked")(x), plain(x))
+    with pytest.raises(tracereel.TracereelError, match=r"1 tensor: 1.running_var is missing"):
+        offloaded_without("running_var")
+
+
 class Optional(transformers.LlamaForCausalLM):
     _keys_to_ignore_on_load_missing = ("lm_head", "offset", "unset")
 
@@ -121,6 +146,7 @@ def test_accelerates_failure_on_a_tensor_that_is_not_stored_is_explained(cli, tm
     folder = without(save_reader(tmp_path / "model"), "pooler")
     result = cli("offload", folder, "--engine", "accelerate", "--tokens", 1, "--gpu", "30%")
     assert "Accelerate looked for encoder.pooler.dense" in result.stderr
+    assert "Left out" not in result.stderr
 
 
 def test_a_bare_encoder_without_its_pooler_gives_no_pooled_output(tmp_path):
@@ -159,6 +185,7 @@ def test_an_encoder_decoder_with_a_head_gets_a_fitting_sample(cli, tmp_path, hea
     folder = save_model(tmp_path / "model", bart_config(eos_token_id=end), getattr(transformers, head))
     result = cli("offload", folder, "--prompt", "Hello!", "--check", "--tokens", 1)
     assert result.returncode == 0, result.stderr
+    assert "warning" not in cli("plan", folder).stderr
 
 
 def test_a_checkpoint_without_its_head_runs_as_the_error_advises(cli, tmp_path):
