@@ -9,7 +9,7 @@ Group = tuple[str, ...]
 class Order:
     """Predicts that the layers will run as they did in the last pass, and at first as the model declares them.
 
-    An encoder's units, in `encoding`, are expected in the first pass of each call, and not in the second.
+    An encoder's units, in `encoding`, are expected in the pass that opens a text, and not in the next.
     """
 
     def __init__(self, declared: Iterable[Group], encoding: frozenset[str] = frozenset()) -> None:
@@ -17,12 +17,13 @@ class Order:
         self._encoding = encoding
         self._seen: list[Group] = []
         self._next = 0
-        self._is_opening = self._generating = False
+        self._is_opening = self._decoding_follows = False
 
-    def begin_call(self, generating: bool) -> None:
-        self._is_opening, self._generating = True, generating
+    def begin_text(self, decoding_follows: bool) -> None:
+        """The next pass is expected to go as the one that opened the last text."""
         if self._encoding:
-            self._expected = self._opening
+            self._expected, self._seen, self._next = self._opening, [], 0
+            self._is_opening, self._decoding_follows = True, decoding_follows
 
     def see(self, group: Group) -> None:
         self._seen.append(group)
@@ -31,9 +32,9 @@ class Order:
 
     def end_pass(self, complete: bool = True) -> None:
         if complete:
-            self._expected = self._a_pass_later(self._seen)
+            self._expected = self._a_pass_later(self._seen) if self._seen else self._decoding(self._expected)
             self._opening = self._seen if self._is_opening else self._opening
-        self._seen, self._next, self._is_opening = [], 0, False
+        self._seen, self._next, self._is_opening, self._decoding_follows = [], 0, False, False
 
     def rest_of_pass(self) -> list[Group]:
         return self._expected[self._next :]
@@ -42,9 +43,10 @@ class Order:
         return [*self.rest_of_pass(), *self._a_pass_later([*self._seen, *self.rest_of_pass()])]
 
     def _a_pass_later(self, groups: list[Group]) -> list[Group]:
-        if self._is_opening and self._generating:
-            return [group for group in groups if self._encoding.isdisjoint(group)]
-        return groups
+        return self._decoding(groups) if self._decoding_follows else groups
+
+    def _decoding(self, groups: list[Group]) -> list[Group]:
+        return [group for group in groups if self._encoding.isdisjoint(group)]
 
 
 class Admission(NamedTuple):

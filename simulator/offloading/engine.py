@@ -58,8 +58,7 @@ class Engine:
         self._first_user = {unit: layer for layer in reversed(structure.layers) for unit in layer.units}
         self._lock = threading.RLock()  # There is one room on the GPU, so threads that share the model take turns.
         self._user = self._depth = self._steps = 0
-        self._interrupted = self._in_step = self._in_forward = False
-        self._has_stepped = False  # in this session
+        self._interrupted = self._in_step = self._in_forward = self._generating = False
         self._step_start: Mark | None = None
         self._running: dict[object, tuple[Layer, Mark]] = {}
 
@@ -108,14 +107,18 @@ class Engine:
                     torch.set_autocast_cache_enabled(caching)
                     if self._interrupted:
                         self._recover()
-                    self._in_step, self._has_stepped, self.passes_to_come = False, False, 0
+                    self._in_step, self._generating, self.passes_to_come = False, False, 0
+
+    def begin_text(self, passes: int) -> None:
+        """Called by `generate`, whose first pass begins at once if there is an encoder: that runs before forward."""
+        self._generating, self.passes_to_come = True, passes
+        if self.structure.encoding and not self._in_step:
+            self.tiers.order.begin_text(decoding_follows=passes != 1)
+            self.begin_step()
 
     def begin_step(self) -> None:
-        """Called before the model's own forward where, as with an encoder, part of the first pass runs apart."""
         if not self._in_step:
-            if not self._has_stepped:
-                self.tiers.order.begin_call(generating=self.passes_to_come > 0)
-            self._in_step, self._has_stepped, self._step_start = True, True, self._mark()
+            self._in_step, self._step_start = True, self._mark()
             self.passes_to_come = max(0, self.passes_to_come - 1)
 
     @_uncompiled
@@ -152,6 +155,8 @@ class Engine:
     @_uncompiled
     def run_layer(self, layer: Layer, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with self.session(), _without_saving():
+            if self._generating and not self._in_step and layer.units[0].name in self.structure.encoding:
+                self.begin_text(self.passes_to_come)  # Whisper encodes again after it has guessed the language.
             group = self.tiers.groups[layer]
             if not group:
                 self._prefetch()

@@ -120,7 +120,7 @@ def reasons(demand: Demand, plan: Plan) -> dict[str, tuple[str, str]]:
             if plan.policy != "static" and unit not in preloaded:
                 why = "cached on the GPU when needed"
             elif plan.policy == "static" and unit in demand.encoding:
-                why = "encodes the input, so the decoder has first claim"
+                why += ", where an encoder has the last claim"
             how = "read through the CPU slot" if size <= plan.cpu_slot else "read straight from the file"
             found[unit] = ("cpu", why) if unit in on_cpu else ("disk", f"{why}; {how}")
         elif not plan.gpu_slot:

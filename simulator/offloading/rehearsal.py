@@ -18,6 +18,7 @@ from simulator.offloading.engine import Engine
 from simulator.offloading.guesswork import Guesswork
 from simulator.offloading.loading import start
 from simulator.offloading.samples import sample_for
+from simulator.offloading.tokens import called_for_each_token
 from simulator.offloading.trial import Trial
 
 
@@ -46,7 +47,8 @@ def rehearse(skeleton: Skeleton, arrangement: Arrangement, passes: int) -> Rehea
     if not arrangement.plan.gpu_slot:
         return Rehearsal([0] * passes)
     # `generate` makes its first tokens on the device of the first parameter, and they need values.
-    skeleton.model.register_parameter("_on_cpu", nn.Parameter(torch.empty(0, dtype=skeleton.model.dtype), False))
+    for model in {skeleton.model, called_for_each_token(skeleton.model)}:
+        model.register_parameter("_on_cpu", nn.Parameter(torch.empty(0, dtype=model.dtype), False))
     with quiet_transformers(), warnings.catch_warnings(action="ignore"):
         try:
             with Guesswork(varied=True):
@@ -70,7 +72,7 @@ def _perform(skeleton: Skeleton, engine: Engine, passes: int) -> tuple[list[int]
     model, totals, route = skeleton.model, [engine.tiers.bytes_needed], list[object]()
     if model.can_generate():
         # A guessed token must not end the text.
-        model.generation_config.update(min_new_tokens=passes, stop_strings=None)
+        called_for_each_token(model).generation_config.update(min_new_tokens=passes, stop_strings=None)
 
     def after_pass() -> None:
         totals.append(engine.tiers.bytes_needed)

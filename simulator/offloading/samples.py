@@ -30,7 +30,7 @@ def sample_for(model: PreTrainedModel, source: Source, prompt: str | None, new_t
         masked = "attention_mask" in inspect.signature(model.forward).parameters
         return Sample({kind: ids} | ({"attention_mask": torch.ones_like(ids)} if masked else {}), "text")
     if kind == "pixel_values":
-        vision = getattr(config, "encoder", None) or config
+        vision = getattr(config, "vision_config", None) or getattr(config, "encoder", None) or config
         size = getattr(vision, "image_size", None) or 224
         height, width = (size, size) if isinstance(size, int) else size
         y, x = torch.meshgrid(torch.linspace(-1, 1, height), torch.linspace(-1, 1, width), indexing="ij")

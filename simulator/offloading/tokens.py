@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoTokenizer, PreTrainedModel, StoppingCriteria, StoppingCriteriaList
+from transformers import AutoTokenizer, GenerationMixin, PreTrainedModel, StoppingCriteria, StoppingCriteriaList
 
 from simulator.devices.base import Mark
 from simulator.devices.journal import Journal
@@ -74,15 +74,25 @@ def follow_generation(model: PreTrainedModel, engine: Engine, folder: Path) -> N
         with engine.session():
             args, kwargs = engine.on_device(args, kwargs)
             config = _config_of(model, args, kwargs)
-            engine.passes_to_come = kwargs.get("max_new_tokens", getattr(config, "max_new_tokens", None)) or _OPEN_ENDED
             if journal.recording:
                 note_tokens(model, journal, engine.device.mark(), folder, args, kwargs)
-            if model.config.is_encoder_decoder:
+            engine.begin_text(kwargs.get("max_new_tokens", getattr(config, "max_new_tokens", None)) or _OPEN_ENDED)
+            if model.config.is_encoder_decoder:  # Even if its encoder has no weights of its own.
                 engine.begin_step()
             return original(*args, **kwargs)
 
     if model.can_generate():
         wrap_method(model, "generate", generate)
+        if (decoder := called_for_each_token(model)) is not model:
+            wrap_method(decoder, "forward", engine.run_step)
+
+
+def called_for_each_token(model: PreTrainedModel) -> PreTrainedModel:
+    """The model itself, unless it hands `generate` to its language model, as BLIP does."""
+    if getattr(type(model), "generate", None) in (None, GenerationMixin.generate):
+        return model
+    parts = (getattr(model, name, None) for name in ("language_model", "text_decoder", "text_model"))
+    return next((part for part in parts if isinstance(part, PreTrainedModel) and part.can_generate()), model)
 
 
 def _config_of(model: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

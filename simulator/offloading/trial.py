@@ -11,7 +11,7 @@ from simulator.models.skeleton import Skeleton
 from simulator.models.tensors import tensors_in
 from simulator.models.transformers_adapter import first_line, quiet_transformers
 from simulator.offloading.samples import Sample, decoder_start, sample_for
-from simulator.offloading.tokens import find_tokenizer
+from simulator.offloading.tokens import called_for_each_token, find_tokenizer
 
 _GREEDY = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1}
 # A checkpoint's own settings that would change how many passes a token takes, or need more than the model.
@@ -55,8 +55,9 @@ class Trial:
                 outputs.append(tensors_in(output)[0].cpu())
             on_step()
 
+        stepping = called_for_each_token(model) if self.generates else model
         try:
-            with quiet_transformers(), torch.no_grad(), model.register_forward_hook(note):
+            with quiet_transformers(), torch.no_grad(), stepping.register_forward_hook(note):
                 if self.generates:
                     model.generate(**inputs, max_new_tokens=self.steps, **self._options(model))
                 for _ in range(0 if self.generates else self.steps):
@@ -78,6 +79,8 @@ class Trial:
 
 
 def require_identical(outputs: list[torch.Tensor], reference: list[torch.Tensor], what: str) -> None:
+    if not reference:
+        raise RunError("Nothing could be checked: this model generates without calling its own forward.")
     for number, (ours, theirs) in enumerate(zip(outputs, reference, strict=False), start=1):
         if not torch.equal(ours.contiguous().view(torch.uint8), theirs.contiguous().view(torch.uint8)):
             raise RunError(

@@ -1,5 +1,7 @@
 """An encoder runs once for a whole text, so the decoder has first claim, and the encoder is not fetched in vain."""
 
+import json
+
 import pytest
 import torch
 import transformers
@@ -7,11 +9,13 @@ import transformers
 import tracereel
 from simulator.models.encoders import encoder_modules
 from simulator.offloading.planner import POLICIES
+from simulator.offloading.trial import require_identical
 from simulator.trace.events import Step
-from tests.models import arranged, decode_logits, generate, ids, llama_config, reference, save_model
+from tests.models import arranged, decode_logits, generate, hub_folder, ids, llama_config, reference, save_model
 from tests.offloading.copies import streamed
 
 SEQ2SEQ = transformers.AutoModelForSeq2SeqLM
+IMAGE_TO_TEXT = transformers.AutoModelForImageTextToText
 SMALL = {"hidden_size": 32, "num_hidden_layers": 4, "num_attention_heads": 2, "intermediate_size": 64}
 
 
@@ -67,14 +71,60 @@ def test_the_decoder_has_first_claim_to_cpu_ram_too(t5):
 
 
 def test_the_plan_says_why_the_encoder_is_streamed(cli, t5):
-    assert "the decoder has first claim" in " ".join(cli("plan", t5, "--gpu", "75%").stdout.split())
+    assert "an encoder has the last claim" in " ".join(cli("plan", t5, "--gpu", "75%").stdout.split())
 
 
-def test_a_language_models_image_tower_is_an_encoder():
-    vision = transformers.CLIPVisionConfig(**SMALL, image_size=32)
-    config = transformers.LlavaConfig(vision_config=vision, text_config=llama_config())
-    model = transformers.LlavaForConditionalGeneration(config)
-    assert encoder_modules(model) == set(model.model.vision_tower.modules())
+def test_a_plain_call_between_texts_does_not_make_generate_forget_the_encoder(t5, tmp_path):
+    model = tracereel.load(t5, gpu="75%", prefetch=1)
+    model(encoder_outputs=model.get_encoder()(ids()), decoder_input_ids=ids())
+    first, _ = copies_by_pass(tmp_path / "run.jsonl", lambda: generate(model, 2))
+    assert {copy.reason for copy in first} == {"prefetch"}
+
+
+def llava():
+    vision = transformers.CLIPVisionConfig(**SMALL, image_size=32, patch_size=16)
+    config = transformers.LlavaConfig(vision_config=vision, text_config=llama_config(width=32), image_token_id=250)
+    return config, {"input_ids": torch.tensor([[250] * 4 + [70]])}
+
+
+def blip():
+    text = SMALL | {"vocab_size": 256, "bos_token_id": 1, "sep_token_id": 2}
+    vision = SMALL | {"image_size": 32, "patch_size": 16}
+    return transformers.BlipConfig(vision_config=vision, text_config=text), {}
+
+
+@pytest.mark.parametrize("family", [llava, blip])
+def test_an_image_tower_is_copied_ahead_in_the_first_of_the_tokens_passes(tmp_path, family):
+    config, inputs = family()
+    folder = save_model(tmp_path / "model", config, IMAGE_TO_TEXT)
+    inputs |= {"pixel_values": torch.linspace(-1, 1, 3072).view(1, 3, 32, 32), "max_new_tokens": 3, "min_new_tokens": 3}
+    model = tracereel.load(folder, gpu="50%", prefetch=1)
+    assert torch.equal(model.generate(**inputs), reference(folder, IMAGE_TO_TEXT).generate(**inputs))
+    passes = copies_by_pass(tmp_path / "run.jsonl", lambda: model.generate(**inputs))
+    reasons = [{copy.reason for copy in copies if "vision" in copy.unit} for copies in passes]
+    assert reasons == [{"prefetch"}, set(), set()]
+
+
+def test_the_check_and_the_plan_see_each_token_of_a_model_that_hands_generate_on(cli, tmp_path):
+    folder = save_model(tmp_path / "model", blip()[0], IMAGE_TO_TEXT)
+    result, planned = cli("offload", folder, "--check", "--tokens", 3), cli("plan", folder, "--json")
+    assert "the logits of 3 tokens are bit-identical" in result.stdout, result.stderr
+    assert "warning" not in planned.stderr
+    copied = sum(copy.bytes for copy in streamed(tmp_path / "run.jsonl"))
+    assert sum(json.loads(planned.stdout)["bytes_copied_in_first_passes"][:3]) == copied
+
+
+def test_a_check_of_nothing_does_not_pass():
+    with pytest.raises(tracereel.TracereelError, match="Nothing could be checked"):
+        require_identical([], [], "logits of token")
+
+
+@pytest.mark.slow
+def test_whispers_second_encoding_is_copied_ahead_too(tmp_path):
+    model = tracereel.load(hub_folder("openai/whisper-tiny"), gpu="80%", prefetch=1)
+    passes = copies_by_pass(tmp_path / "run.jsonl", lambda: model.generate(torch.zeros(1, 80, 3000), max_new_tokens=4))
+    reasons = [{copy.reason for copy in copies if "encoder.layers" in copy.unit} for copies in passes]
+    assert reasons[:2] == [{"prefetch"}] * 2
 
 
 def test_an_encoder_that_runs_in_every_pass_is_not_set_apart():

@@ -45,6 +45,12 @@ def test_lru_is_the_textbooks_and_farthest_cannot_be_beaten(sequence, room):
     assert count == fewest_misses(set(held), sequence, room)
 
 
+def test_a_pass_that_streams_nothing_leaves_the_prediction():
+    order = Order([("a",), ("b",)])
+    order.end_pass()
+    assert order.rest_of_pass() == [("a",), ("b",)]
+
+
 @pytest.mark.parametrize("policy", POLICIES)
 def test_prefetched_copies_overlap_compute_and_never_beat_the_paced_link(tmp_path, policy):
     with tracereel.record(tmp_path / "run.jsonl"), torch.no_grad():
