@@ -25,7 +25,7 @@ def captions_of(trace):
         (
             "gpt2",
             ["498 MB", "only 256 MB", "one file", "Layers 0 and 1", "layers 2–4", "layers 5–11", "same 284 MB"],
-            [],
+            ["first token only"],
         ),
         pytest.param("deep", ["5 files, called shards"], ["share"], marks=pytest.mark.slow),
         ("fits", ["whole model fits", "Nothing was streamed"], ["slot", "dropped", "has to wait", "CPU"]),
@@ -41,6 +41,7 @@ def captions_of(trace):
         ("prefetched", ["already being copied", "Prefetch hid"], ["It has to wait"]),
         ("on_demand", ["It has to wait"], ["Prefetch", "cache"]),
         ("awkward_module", ["originals of the weights lie in CPU RAM"], ["disk", "skeleton"]),
+        ("t5", ["To write the first token", "Layers 0–5 were needed for the first token only"], []),
         ("killed", ["breaks off"], []),
         ("failed", ["failed before a whole pass"], ["price"]),
     ],

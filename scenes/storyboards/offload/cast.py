@@ -70,6 +70,7 @@ class Cast:
                 self.users[unit].append(layer)
         self.homes = {unit: row for row, tier in self.tiers.items() for unit in tier.units}
         self.shared = [unit for unit, users in self.users.items() if len(users) > 1]
+        self.first_pass_only = self._needed_only_at_first()
         self.start = max(event.t for event in (*run.units.values(), *run.tiers.values()))
 
     def kind(self, tier: str) -> str:
@@ -108,6 +109,15 @@ class Cast:
         spoken = self.major(units) if len(units) - len(self.major(units)) <= 3 else units
         names = {layer.name for unit in spoken for layer in self.users[unit]}
         return [layer for layer in self.layers if layer.name in names]
+
+    def _needed_only_at_first(self) -> list[str]:
+        """Units that no later pass uses, as an encoder's."""
+        if len(self.steps) < 2:
+            return []
+        step = self.steps[0]
+        first = {unit for compute in self.computes if step.t <= compute.t < step.end for unit in compute.units}
+        later = {unit for compute in self.computes if compute.t >= step.end for unit in compute.units}
+        return [unit for unit in self.run.units if unit in first and unit not in later]
 
     def _in_running_order(self) -> list[Module]:
         declared = sorted(self.run.modules.values(), key=lambda module: module.order)

@@ -23,7 +23,9 @@ def first_token(cast: Cast, script: Script) -> None:
     script.parts |= Part.TEXT
     tiers = Part.GPU | Part.CPU | Part.DISK
     if cast.summary.tokens:
-        script.hold("To write one token, a word or part of one, the input passes through every layer.", dimmed=tiers)
+        which = "the first" if cast.first_pass_only else "one"
+        caption = f"To write {which} token, a word or part of one, the input passes through every layer."
+        script.hold(caption, dimmed=tiers)
     else:
         script.hold("In one forward pass, the input goes through the layers in turn.", dimmed=tiers)
     script.parts |= Part.TIMELINE

@@ -2,8 +2,9 @@
 
 from bisect import bisect_right
 
-from scenes.storyboards.offload.cast import Cast
+from scenes.storyboards.offload.cast import Cast, subject
 from scenes.storyboards.offload.shots import Part, Script
+from scenes.storyboards.words import sentence
 from simulator.trace.events import Compute, Step, Transfer
 from simulator.trace.quantities import format_bytes
 from simulator.trace.replay import Replay, Totals
@@ -42,6 +43,13 @@ def remaining_tokens(cast: Cast, script: Script) -> None:
     if not later:
         return
     noun, end = cast.summary.step_noun, max(step.end for step in later)
+    if cast.first_pass_only:
+        who = subject(cast.layers_of(cast.first_pass_only))
+        script.hold(
+            f"{sentence(who.text)} {who.verb('was', 'were')} needed for the first {noun} only. "
+            f"The later ones skip {who.verb('it', 'them')}.",
+            spotlight=frozenset(cast.first_pass_only),
+        )
     script.axis = (first[0].t, max(end, first[0].t + 1))
     replay = Replay(cast.run)
     caption = f"{_repetition(cast)} The chart now adds up each {noun}’s times."

@@ -76,7 +76,7 @@ def figures(cast: Cast, progress: float) -> Picture:
         (
             "per step",
             summary.per_step(summary.totals.loaded),
-            f"{cast.copied} to {cast.fast} per {noun}",
+            f"{cast.copied} to {cast.fast} per {noun}{', on average' * bool(cast.first_pass_only)}",
             theme.TRANSIT,
         ),
         ("back", summary.per_step(summary.totals.copied_back), f"copied back from {cast.fast}", theme.TEXT),
