@@ -44,11 +44,12 @@ def remaining_tokens(cast: Cast, script: Script) -> None:
         return
     noun, end = cast.summary.step_noun, max(step.end for step in later)
     if cast.first_pass_only:
-        who = subject(cast.layers_of(cast.first_pass_only))
+        skipped = cast.layers_of(cast.first_pass_only)
+        who = subject(skipped)
         script.hold(
             f"{sentence(who.text)} {who.verb('was', 'were')} needed for the first {noun} only. "
-            f"The later ones skip {who.verb('it', 'them')}.",
-            spotlight=frozenset(cast.first_pass_only),
+            f"Every later {noun} skips {who.verb('it', 'them')}.",
+            spotlight=frozenset(unit for layer in skipped for unit in layer.units if unit in cast.first_pass_only),
         )
     script.axis = (first[0].t, max(end, first[0].t + 1))
     replay = Replay(cast.run)
