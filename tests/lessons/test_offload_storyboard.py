@@ -41,7 +41,7 @@ def captions_of(trace):
         ("prefetched", ["already being copied", "Prefetch hid"], ["It has to wait"]),
         ("on_demand", ["It has to wait"], ["Prefetch", "cache"]),
         ("awkward_module", ["originals of the weights lie in CPU RAM"], ["disk", "skeleton"]),
-        ("t5", ["To write the first token", "Layers 0–5 were needed for the first token only"], []),
+        ("t5", ["To write the first token", "Layers 0–5 were needed for the first token only"], ["Every token"]),
         ("killed", ["breaks off"], []),
         ("failed", ["failed before a whole pass"], ["price"]),
     ],

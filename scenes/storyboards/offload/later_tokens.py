@@ -19,7 +19,7 @@ def _repetition(cast: Cast) -> str:
         return f"No later {noun} needs a copy."
     if not cast.caches:
         amount = f"the same {each}" if len(set(needed)) == 1 else f"on average {each}"
-        return f"Every {noun} brings in {amount} again."
+        return f"Every {'later ' * bool(cast.first_pass_only)}{noun} brings in {amount} again."
     if cast.policy == "lru" and min(needed) >= 0.9 * cast.summary.model_bytes:
         return f"Each layer is dropped before its next turn, so every later {noun} copies {each}."
     return f"The cache keeps some layers for their next turn. A {noun} copies {each} on average."
