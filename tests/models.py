@@ -35,6 +35,10 @@ def llama_config(layers=4, width=64, **overrides):
     return LlamaConfig(num_hidden_layers=layers, hidden_size=width, eos_token_id=None, bos_token_id=None, **sizes)
 
 
+def both_sides(**sizes):
+    return {name.replace("side", side): size for side in ("encoder", "decoder") for name, size in sizes.items()}
+
+
 def save_model(folder, config, auto_class=AutoModelForCausalLM, **save_options):
     """Saves seeded weights, with the toy's byte tokenizer and its taste for letters."""
     torch.manual_seed(0)

@@ -21,9 +21,8 @@ class Order:
 
     def begin_text(self, decoding_follows: bool) -> None:
         """The next pass is expected to go as the one that opened the last text."""
-        if self._encoding:
-            self._expected, self._seen, self._next = self._opening, [], 0
-            self._is_opening, self._decoding_follows = True, decoding_follows
+        self._expected, self._seen, self._next = self._opening, [], 0
+        self._is_opening, self._decoding_follows = True, decoding_follows
 
     def see(self, group: Group) -> None:
         self._seen.append(group)

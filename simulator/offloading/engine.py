@@ -113,8 +113,11 @@ class Engine:
         """Called by `generate`, whose first pass begins at once if there is an encoder: that runs before forward."""
         self._generating, self.passes_to_come = True, passes
         if self.structure.encoding and not self._in_step:
-            self.tiers.order.begin_text(decoding_follows=passes != 1)
-            self.begin_step()
+            self._begin_encoding()
+
+    def _begin_encoding(self) -> None:
+        self.tiers.order.begin_text(decoding_follows=self.passes_to_come != 1)
+        self.begin_step()
 
     def begin_step(self) -> None:
         if not self._in_step:
@@ -156,7 +159,7 @@ class Engine:
     def run_layer(self, layer: Layer, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with self.session(), _without_saving():
             if self._generating and not self._in_step and layer.units[0].name in self.structure.encoding:
-                self.begin_text(self.passes_to_come)  # Whisper encodes again after it has guessed the language.
+                self._begin_encoding()  # Whisper encodes again after it has guessed the language.
             group = self.tiers.groups[layer]
             if not group:
                 self._prefetch()

@@ -7,6 +7,7 @@ import transformers
 import tracereel
 from simulator.models.sources import locate
 from tests.models import (
+    both_sides,
     decode_logits,
     edited_checkpoint,
     hub_folder,
@@ -31,8 +32,7 @@ def without(folder, *fragments):
 
 
 def bart_config(**overrides):
-    sizes = {"layers": 2, "attention_heads": 2, "ffn_dim": 48}
-    halves = {f"{half}_{name}": size for half in ("encoder", "decoder") for name, size in sizes.items()}
+    halves = both_sides(side_layers=2, side_attention_heads=2, side_ffn_dim=48)
     return transformers.BartConfig(vocab_size=257, d_model=32, forced_eos_token_id=None, **halves, **overrides)
 
 

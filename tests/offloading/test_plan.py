@@ -8,7 +8,7 @@ import transformers
 
 import tracereel
 from simulator.offloading.planner import POLICIES
-from tests.models import GPT2, hub_folder, save_mimi, save_model, smallest
+from tests.models import GPT2, both_sides, hub_folder, save_mimi, save_model, smallest
 from tests.offloading.copies import streamed
 
 
@@ -20,10 +20,6 @@ def save_tiny(folder, model_type, **sizes):
     return save_model(
         folder, config, transformers.AutoModelForSeq2SeqLM if seq2seq else transformers.AutoModelForCausalLM
     )
-
-
-def both_sides(**sizes):
-    return {name.replace("side", side): size for side in ("encoder", "decoder") for name, size in sizes.items()}
 
 
 def check_plan(cli, tmp_path, model, *options):

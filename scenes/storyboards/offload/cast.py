@@ -110,14 +110,14 @@ class Cast:
         names = {layer.name for unit in spoken for layer in self.users[unit]}
         return [layer for layer in self.layers if layer.name in names]
 
-    def _needed_only_at_first(self) -> list[str]:
+    def _needed_only_at_first(self) -> set[str]:
         """Units that no later pass uses, as an encoder's."""
         if len(self.steps) < 2:
-            return []
+            return set()
         step = self.steps[0]
         first = {unit for compute in self.computes if step.t <= compute.t < step.end for unit in compute.units}
         later = {unit for compute in self.computes if compute.t >= step.end for unit in compute.units}
-        return [unit for unit in self.run.units if unit in first and unit not in later]
+        return first - later
 
     def _in_running_order(self) -> list[Module]:
         declared = sorted(self.run.modules.values(), key=lambda module: module.order)
