@@ -16,6 +16,7 @@ from simulator.offloading.weights import Block, Weight
 # These read their children's weights in one fused operation, so splitting them would save nothing.
 _KEPT_WHOLE = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
 _NEVER_CALLED = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
+_HEADS = ("lm_head", "embed_out", "proj_out", "classifier", "score")
 
 
 @dataclass(eq=False)
@@ -88,7 +89,8 @@ def find_structure(model: nn.Module, blocks: Sequence[Block], largest: float) ->
             return
         is_stack = isinstance(module, (nn.Sequential, *_NEVER_CALLED))
         if isinstance(module, _KEPT_WHOLE) or (stacked and not is_stack and size <= largest):
-            yield Layer(name, module, parent, "block" if stacked else None, encloses_others=False)
+            role = "head" if _is_head(module, name) else "block" if stacked else None
+            yield Layer(name, module, parent, role, encloses_others=False)
             return
         above = name if module in owned else parent
         # The children of a block that was split are whole layers too, if they fit.
@@ -132,4 +134,10 @@ def role_of(module: nn.Module, name: str) -> str | None:
         return "position" if last == "wpe" or "pos" in last else "embedding"
     if "norm" in type(module).__name__.lower():
         return "norm"
-    return "head" if last in ("lm_head", "embed_out", "proj_out", "classifier", "score") else None
+    return "head" if _is_head(module, name) else None
+
+
+def _is_head(module: nn.Module, name: str) -> bool:
+    """A head may be the member of a stack, as ResNet's `classifier.1` is."""
+    last = name.lower().rstrip(".0123456789").rpartition(".")[2]
+    return last in _HEADS or (last == "decoder" and isinstance(module, nn.Linear) and "predictions" in name)

@@ -42,6 +42,8 @@ def captions_of(trace):
         ("on_demand", ["It has to wait"], ["Prefetch", "cache"]),
         ("awkward_module", ["originals of the weights lie in CPU RAM"], ["disk", "skeleton"]),
         ("t5", ["To write the first token", "Layers 0–5 were needed for the first token only"], ["Every token"]),
+        pytest.param("vit", ["Layers 0–3 and some small ones fit"], ["8 layers"], marks=pytest.mark.slow),
+        pytest.param("resnet", ["“head”, layers 0 and 1 fit"], [], marks=pytest.mark.slow),
         ("killed", ["breaks off"], []),
         ("failed", ["failed before a whole pass"], ["price"]),
     ],

@@ -5,7 +5,8 @@ from typing import Literal
 
 from scenes.storyboards.beats import Beat, Chapter, Storyboard
 from scenes.storyboards.clock import Stretch, calm_slowdown, slowdown_to_fill
-from scenes.storyboards.offload.cast import Cast, subject
+from scenes.storyboards.offload.cast import Cast
+from scenes.storyboards.offload.naming import subject
 from scenes.storyboards.words import STAND_IN, VERDICT, conditions_of
 from simulator.trace.comparison.offloads import Comparison, Side
 from simulator.trace.events import Compute, Step, Transfer
@@ -167,10 +168,7 @@ def _one_pass(comparison: Comparison, casts: list[Cast], steps: list[Step]) -> l
         if overlap := _overlap(cast, steps[side]):
             copy, compute = overlap
             running = subject([layer for layer in cast.layers if layer.name == compute.module])
-            caption = (
-                f"Look here: “{names[side]}” copies {subject(cast.layers_of([copy.unit])).text} while "
-                f"{running} computes."
-            )
+            caption = f"Look here: “{names[side]}” copies {cast.who([copy.unit]).text} while {running} computes."
             ringed = min(copy.t, compute.t), max(copy.end, compute.end)
             beats.append(Beat(caption, Shot("charts", windows, side, ringed, start=slow, end=slow)))
     waits = [Replay(cast.run).between(step.t, step.end).waiting for cast, step in zip(casts, steps, strict=True)]
@@ -196,7 +194,7 @@ def _copied_ahead(cast: Cast, step: Step) -> str | None:
     units = [
         unit for unit, copy in held.items() if copy.usable and copy.transfer and copy.transfer.reason == "prefetch"
     ]
-    return subject(cast.layers_of(units)).text if units and not cast.caches else None
+    return cast.who(units).text if units and not cast.caches else None
 
 
 def _race(comparison: Comparison, windows: tuple[tuple[int, int], ...], count: int) -> list[Beat[Shot]]:

@@ -1,31 +1,19 @@
-"""The layers, units and tiers of one run, with the names that the lesson gives them."""
+"""The layers, units and tiers of one run, as the lesson sees them."""
 
-import re
 from collections.abc import Iterable
-from dataclasses import dataclass
 
+from scenes.storyboards.offload.naming import Layer, Subject, labelled, subject
 from scenes.storyboards.words import model_name
 from simulator.errors import InputError
 from simulator.trace.events import Compute, File, Module, Step, Transfer
-from simulator.trace.quantities import counted, listed, number_ranges, printable
 from simulator.trace.summary import summarise_offload
 from simulator.trace.trace import Run
 
 _TITLES = {"gpu": "GPU", "cpu": "CPU RAM", "disk": "Disk"}
 _PHRASES = {"gpu": "the GPU", "cpu": "CPU RAM", "disk": "disk"}
-_ROLE_LABELS = {"embedding": "embed", "position": "pos", "norm": "norm", "head": "head"}
-_MOST_NAMED_LAYERS = 8
-_LONGEST_LABEL = 9
 # A unit under this share of the average is drawn, but captions pass over it.
 _MINOR = 0.2
-
-
-@dataclass(frozen=True)
-class Layer:
-    name: str
-    label: str
-    number: int | None
-    units: list[str]
+_MOST_PASSED_OVER = 3
 
 
 class Cast:
@@ -61,7 +49,7 @@ class Cast:
         self.copied, self.copies = ("mapped", "mappings") if self.maps else ("copied", "copies")
         self.files = [file for file in run.select(File) if any(file.units.values())]
         self.reads_text = bool(self.summary.tokens and self.summary.prompt)
-        self.layers = _labelled(self._in_running_order())
+        self.layers = labelled(self._in_running_order())
         numbers = [layer.label for layer in self.layers if layer.number is not None]
         self.longest_number = max(numbers, key=len, default="")
         self.users: dict[str, list[Layer]] = {unit: [] for unit in run.units}
@@ -104,11 +92,16 @@ class Cast:
         return [unit for unit in units if self.is_major(unit)] or units
 
     def layers_of(self, units: Iterable[str]) -> list[Layer]:
-        units = list(units)
-        # Small units are passed over only where they are few.
-        spoken = self.major(units) if len(units) - len(self.major(units)) <= 3 else units
-        names = {layer.name for unit in spoken for layer in self.users[unit]}
+        names = {layer.name for unit in units for layer in self.users[unit]}
         return [layer for layer in self.layers if layer.name in names]
+
+    def who(self, units: Iterable[str]) -> Subject:
+        """The layers of these units. Slivers have no label in the tiers, so only those with a number are listed."""
+        units = list(units)
+        layers, large = self.layers_of(units), self.layers_of(self.major(units))
+        spoken = [layer for layer in layers if layer.number is not None or layer in large]
+        slivers = len(layers) - len(spoken)
+        return subject(spoken, slivers if slivers > _MOST_PASSED_OVER else 0)
 
     def _needed_only_at_first(self) -> set[str]:
         """Units that no later pass uses, as an encoder's."""
@@ -130,46 +123,3 @@ class Cast:
         if len(first_run) < len(layers):
             return layers
         return sorted(layers, key=lambda module: first_run[module.name])
-
-
-@dataclass(frozen=True)
-class Subject:
-    """Some layers as the subject of a sentence."""
-
-    text: str
-    plural: bool
-
-    def __str__(self) -> str:
-        return self.text
-
-    def verb(self, one: str, many: str) -> str:
-        return many if self.plural else one
-
-
-def subject(layers: list[Layer]) -> Subject:
-    numbers = [layer.number for layer in layers if layer.number is not None]
-    names = list(dict.fromkeys(f"“{layer.label}”" for layer in layers if layer.number is None))
-    ranges = number_ranges(numbers)
-    if ranges:
-        ranges[0] = f"layer{'s' * (len(numbers) > 1)} {ranges[0]}"
-    items = names + ranges
-    return Subject(listed(items) if 0 < len(items) <= 3 else counted(len(layers), "layer"), len(layers) != 1)
-
-
-def _labelled(modules: list[Module]) -> list[Layer]:
-    """Blocks keep their own numbers where those are unique; the few other layers get short names."""
-    matches = {module.name: re.fullmatch(r"(?:.*\.)?(\d{1,4})", module.name) for module in modules}
-    numbers = {name: int(match[1]) for name, match in matches.items() if match}
-    if len(modules) - len(numbers) > _MOST_NAMED_LAYERS:
-        ends = {
-            module.name for module in (*modules[:2], modules[-1]) if module.role in ("embedding", "position", "head")
-        }
-        numbers = {name: 0 for name in matches if name not in ends}
-    if len(set(numbers.values())) < len(numbers):
-        numbers = {name: index for index, name in enumerate(numbers)}
-    layers = []
-    for module in modules:
-        number = numbers.get(module.name)
-        name = _ROLE_LABELS.get(module.role or "") or printable(module.name.rpartition(".")[2], _LONGEST_LABEL)
-        layers.append(Layer(module.name, (name or "model") if number is None else str(number), number, module.units))
-    return layers

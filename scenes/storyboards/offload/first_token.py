@@ -1,7 +1,8 @@
 """The chapter in which one pass runs slowly, layer by layer."""
 
 from scenes.storyboards.clock import MOST_FLASHES_PER_SECOND, calm_slowdown, round_factor
-from scenes.storyboards.offload.cast import Cast, subject
+from scenes.storyboards.offload.cast import Cast
+from scenes.storyboards.offload.naming import subject
 from scenes.storyboards.offload.shots import Part, Script
 from scenes.storyboards.offload.visits import Visit, onsets_in, route_of, visits_in
 from scenes.storyboards.words import sentence
@@ -132,7 +133,7 @@ def _lead_in(cast: Cast, script: Script, step: Step, visits: list[Visit], first:
         spotlight=frozenset(transfer.unit for transfer in first.transfers),
     )
     if victims and cast.caches:
-        who = subject(cast.layers_of(victim.unit for victim in victims))
+        who = cast.who(victim.unit for victim in victims)
         why = "unused for the longest" if cast.policy == "lru" else "needed again last"
         caption = f"To make room, {who} {who.verb('is', 'are')} dropped: {why}. Nothing travels back."
         script.play(caption, first.start - 1, script.slowdown_for(first.start - 1, 0.3), lingering=1.8)

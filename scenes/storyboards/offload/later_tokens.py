@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 
-from scenes.storyboards.offload.cast import Cast, subject
+from scenes.storyboards.offload.cast import Cast
 from scenes.storyboards.offload.shots import Part, Script
 from scenes.storyboards.words import sentence
 from simulator.trace.events import Compute, Step, Transfer
@@ -44,12 +44,11 @@ def remaining_tokens(cast: Cast, script: Script) -> None:
         return
     noun, end = cast.summary.step_noun, max(step.end for step in later)
     if cast.first_pass_only:
-        skipped = cast.layers_of(cast.first_pass_only)
-        who = subject(skipped)
+        who = cast.who(cast.first_pass_only)
         script.hold(
             f"{sentence(who.text)} {who.verb('was', 'were')} needed for the first {noun} only. "
             f"Every later {noun} skips {who.verb('it', 'them')}.",
-            spotlight=frozenset(unit for layer in skipped for unit in layer.units if unit in cast.first_pass_only),
+            spotlight=frozenset(cast.first_pass_only),
         )
     script.axis = (first[0].t, max(end, first[0].t + 1))
     replay = Replay(cast.run)

@@ -3,7 +3,8 @@
 from itertools import takewhile
 
 from scenes.storyboards.clock import MOST_FLASHES_PER_SECOND
-from scenes.storyboards.offload.cast import Cast, subject
+from scenes.storyboards.offload.cast import Cast
+from scenes.storyboards.offload.naming import subject
 from scenes.storyboards.offload.shots import Part, Script
 from scenes.storyboards.words import STAND_IN, sentence
 from simulator.trace.events import Slot, Transfer
@@ -77,7 +78,7 @@ def plan(cast: Cast, script: Script) -> None:
             _fill_tier(cast, script, kind)
     on_disk = cast.tiers["disk"].units if "disk" in cast.tiers else []
     if on_disk:
-        who = subject(cast.layers_of(on_disk))
+        who = cast.who(on_disk)
         reason = "With no CPU budget" if "cpu" in cast.tiers and cast.tiers["cpu"].capacity == 0 else "For lack of room"
         caption = f"{reason}, {who} {who.verb('stays', 'stay')} on disk until needed."
         if cast.caches:
@@ -91,7 +92,7 @@ def _fill_tier(cast: Cast, script: Script, kind: str) -> None:
     placements = [p for p in cast.placements if p.dst == tier.name and (first_pass is None or p.end <= first_pass)]
     slots = [slot for slot in cast.run.select(Slot) if slot.tier == tier.name]
     if kind == "cpu":
-        who = subject(cast.layers_of(tier.units))
+        who = cast.who(tier.units)
         slot = ", and a slot for disk reads" if slots else ""
         if "disk" not in cast.tiers:
             script.hold("The originals of the weights lie in CPU RAM. A wider block holds more bytes.")
@@ -112,7 +113,7 @@ def _fill_tier(cast: Cast, script: Script, kind: str) -> None:
         _place(script, f"The shared block is needed most often, so it gets a home {cast.on_fast} first.", shared, [])
     others = [unit for unit in tier.units if unit not in {placement.unit for placement in shared}]
     if others:
-        who = subject(cast.layers_of(others))
+        who = cast.who(others)
         where = "there too" if shared else cast.on_fast
         caption = (
             f"{sentence(who.text)} {who.verb('fits', 'fit')} {where}: {'copied' if placements else 'put'} in "

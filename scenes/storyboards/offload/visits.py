@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from scenes.storyboards.offload.cast import Cast, Layer
+from scenes.storyboards.offload.cast import Cast
+from scenes.storyboards.offload.naming import Layer
 from simulator.trace.events import Compute, Evict, Step, Transfer
 
 

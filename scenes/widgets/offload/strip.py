@@ -4,7 +4,8 @@ from bisect import bisect_right
 from dataclasses import dataclass, replace
 from itertools import groupby
 
-from scenes.storyboards.offload.cast import Cast, Layer
+from scenes.storyboards.offload.cast import Cast
+from scenes.storyboards.offload.naming import Layer
 from scenes.widgets import theme
 from scenes.widgets.key import row_title
 from scenes.widgets.shapes import Box, Hatch, Label, Line, Picture, dimmed, faded, staggered
