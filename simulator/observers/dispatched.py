@@ -14,6 +14,8 @@ from torch import nn
 from simulator.devices.base import Mark
 from simulator.devices.choice import device_at
 from simulator.devices.journal import Journal
+from simulator.models.encoders import encoder_modules
+from simulator.offloading.description import identity_of
 from simulator.offloading.units import role_of
 from simulator.trace import events
 
@@ -129,6 +131,7 @@ class Dispatched:
         resident: dict[int, str] = {}
         streamed: dict[frozenset[str], str] = {}
         inside: set[nn.Module] = set()
+        encoder = encoder_modules(root)
         for name, module in root.named_modules():
             hook = next(reversed(_hooks(module)), None)
             deep = bool(hook and hook.offload and hook.place_submodules)
@@ -156,11 +159,8 @@ class Dispatched:
                 unit = self._unit(f"{name} buffers" if keys else name, sum(t.nbytes for t in fresh), tier)
                 resident |= dict.fromkeys(map(id, fresh), unit)
             holder.units += dict.fromkeys(resident[id(tensor)] for tensor in staying)
-            self._declared.append(
-                events.Module(
-                    t=0, name=name, order=len(self._holders) - 1, units=holder.units, role=role_of(module, name)
-                )
-            )
+            order, role, part = len(self._holders) - 1, role_of(module, name), "encoder" if module in encoder else None
+            self._declared.append(events.Module(t=0, name=name, order=order, units=holder.units, role=role, part=part))
 
     def _unit(self, name: str, size: int, home: str) -> str:
         self._bytes[name] = size
@@ -171,7 +171,7 @@ class Dispatched:
         from simulator.models.sources import name_of
 
         named = str(getattr(root, "name_or_path", "") or type(root).__name__)
-        settings = {"model": name_of(named), "class": type(root).__name__, "device": device}
+        settings = {"model": name_of(named), **identity_of(root), "device": device}
         settings |= (
             {"dtype": str(root.dtype).removeprefix("torch.")}
             if isinstance(getattr(root, "dtype", None), torch.dtype)

@@ -12,6 +12,7 @@ from simulator.devices.choice import open_device
 from simulator.devices.emulated import EmulatedGpu
 from simulator.errors import InputError
 from simulator.models.checkpoint import WeightsFile
+from simulator.offloading.description import identity_of
 from simulator.offloading.engine import Engine
 from simulator.offloading.guards import guard
 from simulator.offloading.planner import (
@@ -92,7 +93,7 @@ class Arrangement:
         weights = [weight for unit in self.structure.units for weight in unit.weights]
         largest = max(weights, key=lambda weight: math.prod(weight.layout.shape), default=None)
         settings = settings | {
-            "class": type(self.model).__name__,
+            **identity_of(self.model),
             "policy": plan.policy,
             "prefetch": plan.prefetch,
             "link": device.link_rate,

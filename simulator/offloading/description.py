@@ -4,11 +4,19 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from torch import nn
+
 from simulator.models.checkpoint import WeightsFile
 from simulator.offloading.mover import CPU, DISK, GPU
 from simulator.offloading.tiers import Tiers
 from simulator.offloading.units import Structure
 from simulator.trace import events
+
+
+def identity_of(model: nn.Module) -> dict[str, str]:
+    """The run's settings that say what kind of model it is."""
+    takes = getattr(model, "main_input_name", None)
+    return {"class": type(model).__name__} | ({"input": takes} if isinstance(takes, str) else {})
 
 
 def describe(
@@ -41,4 +49,12 @@ def describe(
             yield events.Slot(t=0, tier=tier, bytes=size, offset=tiers.room_start if tier == GPU else None)
     for order, layer in enumerate(structure.layers):
         units = [unit.name for unit in layer.units]
-        yield events.Module(t=0, name=layer.name, parent=layer.parent, order=order, units=units, role=layer.role)
+        yield events.Module(
+            t=0,
+            name=layer.name,
+            parent=layer.parent,
+            order=order,
+            units=units,
+            role=layer.role,
+            part="encoder" if layer in structure.encoder else None,
+        )

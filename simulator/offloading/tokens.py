@@ -56,6 +56,12 @@ class _Speller:
             return "".join(f" #{id}" for id in ids.tolist())
         return str(self._tokenizer.decode(ids.tolist(), clean_up_tokenization_spaces=False))
 
+    def prompt(self, ids: torch.Tensor) -> str:
+        """Without the marks that the tokenizer puts around any text, such as T5's `</s>`."""
+        marks = self._tokenizer("").input_ids if self._tokenizer is not None else []
+        written = [index for index, id in enumerate(ids.tolist()) if id not in marks]
+        return self.text(ids[written[0] : written[-1] + 1] if written else ids)
+
     def newest(self, ids: torch.Tensor) -> str:
         self._unspelled += 1
         # Some tokenizers spell a token differently at the start of a text, so decode it in context.
@@ -108,7 +114,7 @@ def note_tokens(
     prompt: Any = args[0] if args else kwargs.get("input_ids", kwargs.get("inputs"))
     speller = _Speller(find_tokenizer(folder))
     is_text = isinstance(prompt, torch.Tensor) and prompt.ndim == 2 and not prompt.is_floating_point()
-    journal.note(events.Prompt, now, text=speller.text(prompt[0]) if is_text else "")
+    journal.note(events.Prompt, now, text=speller.prompt(prompt[0]) if is_text else "")
 
     def note_token(ids: torch.Tensor) -> None:
         journal.amend_last(events.Step, token=speller.newest(ids[0]))

@@ -58,7 +58,13 @@ class Layer:
 class Structure:
     layers: list[Layer]
     units: list[Unit]
-    encoding: frozenset[str]  # the units that only an encoder uses
+    encoder: frozenset[Layer]
+
+    @cached_property
+    def encoding(self) -> frozenset[str]:
+        """The units that only an encoder uses."""
+        recurring = {unit for layer in self.layers if layer not in self.encoder for unit in layer.units}
+        return frozenset(unit.name for unit in self.units if unit not in recurring)
 
     def demand(self) -> Demand:
         return Demand(
@@ -123,9 +129,8 @@ def find_structure(model: nn.Module, blocks: Sequence[Block], largest: float) ->
         units[name] = Unit(name, its_blocks)
         for layer in its_layers:
             layer.units.append(units[name])
-    encoders = encoder_modules(model)
-    recurring = {unit.name for layer in found.values() if layer.module not in encoders for unit in layer.units}
-    return Structure(list(found.values()), list(units.values()), frozenset(units.keys() - recurring))
+    encoder = frozenset(found[module] for module in encoder_modules(model) if module in found)
+    return Structure(list(found.values()), list(units.values()), encoder)
 
 
 def role_of(module: nn.Module, name: str) -> str | None:

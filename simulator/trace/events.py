@@ -76,6 +76,7 @@ class Module(Event):
     order: int
     units: list[str]
     role: str | None = None
+    part: str | None = None  # "encoder", for a layer that reads the input once for a whole text
 
 
 @dataclass(slots=True, kw_only=True)

@@ -9,8 +9,9 @@ import transformers
 import tracereel
 from simulator.models.encoders import encoder_modules
 from simulator.offloading.planner import POLICIES
+from simulator.offloading.tokens import find_tokenizer
 from simulator.offloading.trial import require_identical
-from simulator.trace.events import Step
+from simulator.trace.events import Prompt, Step
 from tests.models import arranged, decode_logits, generate, hub_folder, ids, llama_config, reference, save_model
 from tests.offloading.copies import streamed
 
@@ -62,6 +63,22 @@ def test_a_decoding_loop_of_ones_own_soon_stops_fetching_the_encoder(t5, tmp_pat
     model = tracereel.load(t5, gpu="75%", prefetch=1)
     inputs = {"encoder_outputs": model.get_encoder()(ids()), "decoder_input_ids": ids()}
     assert copies_by_pass(tmp_path / "run.jsonl", lambda: [model(**inputs) for _ in range(3)])[1:] == [[], []]
+
+
+def test_the_trace_marks_the_encoders_layers(t5, tmp_path):
+    copies_by_pass(tmp_path / "run.jsonl", lambda: generate(tracereel.load(t5), 2))
+    modules = tracereel.read(tmp_path / "run.jsonl").run().modules
+    marked = {name for name, module in modules.items() if module.part == "encoder"}
+    assert marked == {name for name in modules if name.startswith("encoder.")} != set()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("prompt", "noted"), [("A model.", "A model."), ("A</s>B", "A</s> B"), ("", "</s>")])
+def test_the_recorded_prompt_lacks_the_mark_that_the_tokenizer_adds(tmp_path, prompt, noted):
+    folder = hub_folder("google-t5/t5-small")
+    model, tokens = tracereel.load(folder), find_tokenizer(folder)(prompt, return_tensors="pt").input_ids
+    copies_by_pass(tmp_path / "run.jsonl", lambda: generate(model, 1, tokens))
+    assert [event.text for event in tracereel.read(tmp_path / "run.jsonl").run().select(Prompt)] == [noted]
 
 
 def test_the_decoder_has_first_claim_to_cpu_ram_too(t5):
