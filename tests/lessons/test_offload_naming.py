@@ -48,7 +48,7 @@ def test_a_head_in_a_stack_is_not_numbered():
     [
         (numbered(2), 0, "layer 2"),
         (numbered(0, 1, 2, 3), 4, "layers 0–3 and some small ones"),
-        ([Layer("wte", "embed", None, []), *numbered(0, 1, 2, 6, 7)], 0, "“embed”, layers 0–2, 6 and 7"),
+        ([Layer("wte", "embed", None, []), *numbered(0, 1, 2, 6, 7)], 0, "layers 0–2, 6, 7 and “embed”"),
         (numbered(*range(0, 12, 2)), 4, "10 layers"),
     ],
 )

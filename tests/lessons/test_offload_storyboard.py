@@ -25,12 +25,12 @@ def captions_of(trace):
         (
             "gpt2",
             ["498 MB", "only 256 MB", "one file", "Layers 0 and 1", "layers 2–4", "layers 5–11", "same 284 MB"],
-            ["first token only"],
+            ["first token only", "encoder", "twice", "no copy.", "is called"],
         ),
         pytest.param("deep", ["5 files, called shards"], ["share"], marks=pytest.mark.slow),
         ("fits", ["whole model fits", "Nothing was streamed"], ["slot", "dropped", "has to wait", "CPU"]),
         ("no_cpu", ["no CPU budget", "from disk into the slot"], ["CPU RAM"]),
-        ("nothing_resident", ["All the layers will take turns", "another dtype"], ["run right away"]),
+        ("nothing_resident", ["All the layers take turns", "another dtype"], ["run right away"]),
         ("loaded_earlier", ["loaded before the recording"], ["token", "skeleton"]),
         (
             "lru",
@@ -41,9 +41,21 @@ def captions_of(trace):
         ("prefetched", ["already being copied", "Prefetch hid"], ["It has to wait"]),
         ("on_demand", ["It has to wait"], ["Prefetch", "cache"]),
         ("awkward_module", ["originals of the weights lie in CPU RAM"], ["disk", "skeleton"]),
-        ("t5", ["To write the first token", "Layers 0–5 were needed for the first token only"], ["Every token"]),
+        (
+            "t5",
+            ["To write the first token", "The decoder runs for every token, so layers 6 and 7", "encoder has read"],
+            ["Every token"],
+        ),
+        pytest.param(
+            "whisper",
+            ["largest block needs a slot of 80 MB", "reaches layer 0", "share was copied twice"],
+            ["8 layers", "so layers"],
+            marks=pytest.mark.slow,
+        ),
         pytest.param("vit", ["Layers 0–3 and some small ones fit"], ["8 layers"], marks=pytest.mark.slow),
-        pytest.param("resnet", ["“head”, layers 0 and 1 fit"], [], marks=pytest.mark.slow),
+        pytest.param(
+            "resnet", ["Layers 0, 1 and “head” fit", "an image goes", "called 4 times"], [], marks=pytest.mark.slow
+        ),
         ("killed", ["breaks off"], []),
         ("failed", ["failed before a whole pass"], ["price"]),
     ],
@@ -52,6 +64,28 @@ def test_captions_follow_the_run(recording, name, said, unsaid):
     captions = captions_of(tracereel.read(recording(name)))
     assert [words for words in said if words not in captions] == []
     assert [words for words in unsaid if words in captions] == []
+
+
+def test_a_trace_that_names_no_encoder_still_says_which_layers_ran_once(recording):
+    run = tracereel.read(recording("t5")).run()
+    for module in run.modules.values():
+        module.part = None
+    captions = " ".join(beat.caption for beat in offload_storyboard(Cast(run)).beats)
+    assert "Layers 0–5 were needed for the first token only" in captions
+    assert "coder" not in captions
+
+
+def test_an_encoder_that_runs_for_a_later_token_is_not_said_to_run_once(recording):
+    run = tracereel.read(recording("t5")).run()
+    run.modules["decoder.block.0"].part = "encoder"
+    assert Cast(run).encoder == []
+
+
+def test_layers_that_stay_on_the_gpu_never_run_under_the_caption_of_a_copy(recording):
+    cast = Cast(tracereel.read(recording("t5")).run())
+    (shot,) = [beat.shot for beat in offload_storyboard(cast).beats if "Layer 8 lives in" in beat.caption]
+    ran = {compute.module for compute in cast.computes if shot.start <= compute.t < shot.end}
+    assert ran == {"decoder.block.2"}
 
 
 def test_chapters_that_did_not_happen_are_skipped(recording):

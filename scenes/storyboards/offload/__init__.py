@@ -12,8 +12,8 @@ from simulator.trace.quantities import printable
 
 
 def offload_storyboard(cast: Cast) -> Storyboard[Shot]:
-    for pace in (1.0, 0.85, 0.7, 0.4, 0.1):
-        storyboard = _storyboard(cast, Script(cast.start, pace))
+    for pace, asides in ((1.0, True), (0.85, True), (0.7, True), *((each, False) for each in (0.85, 0.7, 0.4, 0.1))):
+        storyboard = _storyboard(cast, Script(cast.start, pace, asides))
         if storyboard.seconds <= LONGEST_LESSON:
             break
     return storyboard

@@ -11,6 +11,7 @@ from simulator.trace.trace import Run
 
 _TITLES = {"gpu": "GPU", "cpu": "CPU RAM", "disk": "Disk"}
 _PHRASES = {"gpu": "the GPU", "cpu": "CPU RAM", "disk": "disk"}
+_INPUTS = {"input_ids": "text", "pixel_values": "an image", "input_features": "sound", "input_values": "sound"}
 # A unit under this share of the average is drawn, but captions pass over it.
 _MINOR = 0.2
 _MOST_PASSED_OVER = 3
@@ -49,6 +50,7 @@ class Cast:
         self.copied, self.copies = ("mapped", "mappings") if self.maps else ("copied", "copies")
         self.files = [file for file in run.select(File) if any(file.units.values())]
         self.reads_text = bool(self.summary.tokens and self.summary.prompt)
+        self.input = "text" if self.reads_text else _INPUTS.get(run.setting("input", str) or "")
         self.layers = labelled(self._in_running_order())
         numbers = [layer.label for layer in self.layers if layer.number is not None]
         self.longest_number = max(numbers, key=len, default="")
@@ -59,6 +61,7 @@ class Cast:
         self.homes = {unit: row for row, tier in self.tiers.items() for unit in tier.units}
         self.shared = [unit for unit, users in self.users.items() if len(users) > 1]
         self.first_pass_only = self._needed_only_at_first()
+        self.encoder = self._encoder()
         self.start = max(event.t for event in (*run.units.values(), *run.tiers.values()))
 
     def kind(self, tier: str) -> str:
@@ -111,6 +114,14 @@ class Cast:
         first = {unit for compute in self.computes if step.t <= compute.t < step.end for unit in compute.units}
         later = {unit for compute in self.computes if compute.t >= step.end for unit in compute.units}
         return first - later
+
+    def _encoder(self) -> list[Layer]:
+        """Its layers, if this run shows what sets them apart: they ran for the first token, and for no later one."""
+        layers = [layer for layer in self.layers if layer.part == "encoder"]
+        names = {layer.name for layer in layers}
+        times = [compute.t for compute in self.computes if compute.module in names]
+        ran_once = times and len(self.steps) > 1 and max(times) < self.steps[0].end
+        return layers if ran_once and self.summary.tokens and len(layers) < len(self.layers) else []
 
     def _in_running_order(self) -> list[Module]:
         declared = sorted(self.run.modules.values(), key=lambda module: module.order)

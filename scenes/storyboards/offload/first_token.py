@@ -1,5 +1,8 @@
 """The chapter in which one pass runs slowly, layer by layer."""
 
+from collections import Counter
+from statistics import median
+
 from scenes.storyboards.clock import MOST_FLASHES_PER_SECOND, calm_slowdown, round_factor
 from scenes.storyboards.offload.cast import Cast
 from scenes.storyboards.offload.naming import subject
@@ -28,11 +31,14 @@ def first_token(cast: Cast, script: Script) -> None:
         caption = f"To write {which} token, a word or part of one, the input passes through every layer."
         script.hold(caption, dimmed=tiers)
     else:
-        script.hold("In one forward pass, the input goes through the layers in turn.", dimmed=tiers)
+        script.hold(
+            f"In one pass, {cast.input or 'the input'} goes through the layers in turn, and a result comes out.",
+            dimmed=tiers,
+        )
     script.parts |= Part.TIMELINE
 
     visits = visits_in(cast, step)
-    major = [visit for visit in visits if any(cast.is_major(t.unit) for t in visit.transfers)] or visits
+    major = _easy_to_see(cast, visits)
     if not major:
         caption = f"All their weights are {cast.on_fast} already, so the layers run back to back."
         script.play(caption, step.end - 1, script.slowdown_for(step.end, 6.0))
@@ -56,6 +62,18 @@ def first_token(cast: Cast, script: Script) -> None:
     result = f"Out comes one token, “{token}”" if token else f"That was one {noun}"
     gibberish = " Random weights write nonsense." * bool(token and cast.run.settings.get("random_weights"))
     script.hold(f"{result}. It took {cost}.{gibberish}", dimmed=tiers)
+    arrivals = Counter(t.unit for visit in visits for t in visit.transfers if cast.kind(t.dst) == "gpu")
+    if again := [unit for unit in cast.shared if arrivals[unit] > 1 and cast.is_major(unit)]:
+        unit = max(again, key=cast.size)
+        caption = f"The block that {cast.who([unit])} share was {cast.copied} {arrivals[unit]} times in that one pass."
+        script.aside(caption.replace(" 2 times", " twice"), spotlight=frozenset([unit]))
+
+
+def _easy_to_see(cast: Cast, visits: list[Visit]) -> list[Visit]:
+    """The visits that are fit to be the example: no slivers, and none far smaller than is usual in this pass."""
+    major = [visit for visit in visits if any(cast.is_major(t.unit) for t in visit.transfers)] or visits
+    sizes = [max(transfer.bytes for transfer in visit.transfers) for visit in major]
+    return [visit for visit, size in zip(major, sizes, strict=True) if 2 * size >= median(sizes)]
 
 
 def _one_by_one(cast: Cast, script: Script, step: Step, visits: list[Visit], major: list[Visit]) -> None:
@@ -68,14 +86,21 @@ def _one_by_one(cast: Cast, script: Script, step: Step, visits: list[Visit], maj
         if between:
             who = subject([visit.layer for visit in between if visit in major] or [between[0].layer])
             acts = "drop, copy, run" if cast.caches else "copy, run, drop"
-            _stretch(
-                script,
-                f"{sentence(who.text)} {who.verb('does', 'do')} the same: {acts}.",
-                between,
-                between[-1].end,
-                seconds=3.0,
-            )
+            caption = f"{sentence(who.text)} {who.verb('does', 'do')} the same: {acts}."
+            _stretch(script, caption, between, between[-1].end, seconds=3.0)
+        _residents(cast, script, visits, until=second.start)
         _other_route(cast, script, second)
+
+
+def _residents(cast: Cast, script: Script, visits: list[Visit], until: int) -> None:
+    """They would otherwise run under a caption that speaks of the next copy."""
+    streamed = {visit.layer.name for visit in visits}
+    ran = [c for c in cast.computes if script.now <= c.t and c.end < until and c.module not in streamed]
+    if ran := [compute for compute in ran if any(map(cast.is_major, compute.units))]:
+        who = subject([layer for layer in cast.layers if any(compute.module == layer.name for compute in ran)])
+        end = max(compute.end for compute in ran)
+        slowdown = max(script.slowdown_for(end, 1.6), calm_slowdown([[compute.t for compute in ran]]))
+        _play_or_lapse(script, f"{sentence(who.text)} {who.verb('needs', 'need')} no copy.", end, slowdown)
 
 
 def _overlap(cast: Cast, script: Script, step: Step, visits: list[Visit], major: list[Visit]) -> None:
@@ -123,9 +148,10 @@ def _lead_in(cast: Cast, script: Script, step: Step, visits: list[Visit], first:
         e for e in cast.run.select(Evict) if wait and wait.t <= e.t <= first.start and cast.kind(e.tier) == "gpu"
     ]
     stall = min([first.start, *(victim.t for victim in victims)]) - 1
-    if ran:
-        caption = f"Layers whose weights are {cast.on_fast} run right away. A chart records the time."
-        _stretch(script, caption, [visit for visit in visits if visit.start < first.start], stall, seconds=3.6)
+    small = [visit for visit in visits if visit.start < first.start]
+    if ran or small:
+        opening = f"Layers whose weights are {cast.on_fast} run right away" if ran else "Small layers come first"
+        _stretch(script, f"{opening}. A chart records the time.", small, stall, seconds=3.6)
     script.now = max(script.now, stall)
     who = subject([first.layer])
     script.hold(
@@ -134,7 +160,11 @@ def _lead_in(cast: Cast, script: Script, step: Step, visits: list[Visit], first:
     )
     if victims and cast.caches:
         who = cast.who(victim.unit for victim in victims)
-        why = "unused for the longest" if cast.policy == "lru" else "needed again last"
+        later = {unit for compute in cast.computes if compute.t > stall for unit in compute.units}
+        is_done = all(victim.unit in cast.first_pass_only - later for victim in victims)
+        why = (
+            "unused for the longest" if cast.policy == "lru" else "no longer needed" if is_done else "needed again last"
+        )
         caption = f"To make room, {who} {who.verb('is', 'are')} dropped: {why}. Nothing travels back."
         script.play(caption, first.start - 1, script.slowdown_for(first.start - 1, 0.3), lingering=1.8)
 
@@ -147,7 +177,7 @@ def _narrate(cast: Cast, script: Script, visit: Visit) -> None:
     if isinstance(visit.transfers[-1], Map):
         caption = "Their file is mapped into memory. Nothing is copied: it is read as the layer computes."
     elif len(route) > 1:
-        caption = f"{weights} are copied from {cast.phrase(route[0])}, through {cast.phrase(route[1])}, into {into}."
+        caption = f"{weights} are copied from {cast.phrase(route[0])}, through {cast.phrase(route[1])}, to {cast.fast}."
     else:
         caption = f"{weights} are copied from {cast.phrase(route[0])} into {into}. The original stays where it is."
     script.play(caption, visit.transfers[-1].end, slowdown)
@@ -193,6 +223,10 @@ def _stretch(script: Script, caption: str, visits: list[Visit], until: int, seco
     slowdown = max(script.slowdown_for(until, seconds), calm_slowdown(onsets_in(visits)))
     if tightest is not None:
         slowdown = max(slowdown, round_factor(0.8e9 / max(1, tightest), up=True))
+    _play_or_lapse(script, caption, until, slowdown)
+
+
+def _play_or_lapse(script: Script, caption: str, until: int, slowdown: float) -> None:
     if (until - script.now) * slowdown / 1e9 <= _LONGEST_STRETCH * script.pace:
         script.play(caption, until, slowdown)
     else:

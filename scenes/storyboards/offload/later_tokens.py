@@ -9,6 +9,8 @@ from simulator.trace.events import Compute, Step, Transfer
 from simulator.trace.quantities import format_bytes
 from simulator.trace.replay import Replay, Totals
 
+_STARTLING = 5  # how many times slower a first reading is before it calls for a reason
+
 
 def _repetition(cast: Cast) -> str:
     noun, later = cast.summary.step_noun, cast.steps[1:]
@@ -44,24 +46,39 @@ def remaining_tokens(cast: Cast, script: Script) -> None:
         return
     noun, end = cast.summary.step_noun, max(step.end for step in later)
     if cast.first_pass_only:
-        who = cast.who(cast.first_pass_only)
-        script.hold(
-            f"{sentence(who.text)} {who.verb('was', 'were')} needed for the first {noun} only. "
-            f"Every later {noun} skips {who.verb('it', 'them')}.",
-            spotlight=frozenset(cast.first_pass_only),
-        )
+        _skipped(cast, script)
     script.axis = (first[0].t, max(end, first[0].t + 1))
     replay = Replay(cast.run)
-    caption = f"{_repetition(cast)} The chart now adds up each {noun}’s times."
+    calls = "" if cast.summary.tokens else f"The model is called {len(cast.steps):,} times. "
+    caption = f"{calls}{_repetition(cast)} The chart now adds up each {noun}’s times."
     seconds = min(9.0, 3.0 + len(later))
     script.play(caption, end, script.slowdown_for(end, seconds), lapse=True)
     cold, warm = (_disk_time(cast, replay.between(step.t, step.end)) for step in (first[0], later[-1]))
     same_bytes = len(set(_needed(cast, [first[0], later[-1]]))) == 1
     if same_bytes and cold > 2 * warm > 0 and first[0].dur > 1.3 * later[-1].dur:
+        dimmed = Part.GPU | Part.CPU | Part.COUNTERS | Part.TEXT | Part.STRIP
         script.hold(
             f"The first {noun} was slow: the file’s first reading took {cold / warm:.0f}× as long as a later one.",
-            dimmed=Part.GPU | Part.CPU | Part.COUNTERS | Part.TEXT | Part.STRIP,
+            dimmed=dimmed,
         )
+        if cold > _STARTLING * warm:
+            script.aside(
+                "Later readings can come from a cache that the system keeps, outside the budgets.", dimmed=dimmed
+            )
+
+
+def _skipped(cast: Cast, script: Script) -> None:
+    noun, units = cast.summary.step_noun, frozenset(cast.first_pass_only)
+    if cast.encoder and all(layer in cast.encoder for layer in cast.layers_of(units)):
+        caption = f"The encoder has read the input, and is done. Every later {noun} skips it."
+        script.hold(caption, spotlight=units, brackets_encoder=True)
+        return
+    who = cast.who(units)
+    script.hold(
+        f"{sentence(who.text)} {who.verb('was', 'were')} needed for the first {noun} only. "
+        f"Every later {noun} skips {who.verb('it', 'them')}.",
+        spotlight=units,
+    )
 
 
 def _disk_time(cast: Cast, totals: Totals) -> int:

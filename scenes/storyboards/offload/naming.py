@@ -30,6 +30,7 @@ class Layer:
     label: str
     number: int | None
     units: list[str]
+    part: str | None = None
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Subject:
 
     text: str
     plural: bool
+    layers: list[Layer]
 
     def __str__(self) -> str:
         return self.text
@@ -52,10 +54,10 @@ def subject(layers: list[Layer], small_ones: int = 0) -> Subject:
     ranges = number_ranges(numbers)
     if ranges:
         ranges[0] = f"layer{'s' * (len(numbers) > 1)} {ranges[0]}"
-    items = [f"“{layer.label}”" for layer in layers if layer.number is None] + ranges
+    items = ranges + [f"“{layer.label}”" for layer in layers if layer.number is None]
     text, count = listed(items + ["some small ones"] * bool(small_ones), _MOST_LISTED + 1), len(layers) + small_ones
     is_short = 0 < len(items) <= _MOST_LISTED and len(text) <= _LONGEST_SUBJECT
-    return Subject(text if is_short else counted(count, "layer"), count != 1)
+    return Subject(text if is_short else counted(count, "layer"), count != 1, layers)
 
 
 def labelled(modules: list[Module]) -> list[Layer]:
@@ -66,7 +68,7 @@ def labelled(modules: list[Module]) -> list[Layer]:
     letters = {name: iter(ascii_uppercase) for name, count in bearers.items() if count > 1}
     labels = {key: f"{name} {next(letters[name])}" if name in letters else name for key, name in names.items()}
     labels |= {key: str(number) for key, number in numbers.items()}
-    return [Layer(module.name, labels[module.name], numbers.get(module.name), module.units) for module in modules]
+    return [Layer(m.name, labels[m.name], numbers.get(m.name), m.units, m.part) for m in modules]
 
 
 def _numbers(modules: list[Module]) -> dict[str, int]:

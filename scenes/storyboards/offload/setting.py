@@ -50,6 +50,8 @@ def skeleton(cast: Cast, script: Script) -> None:
         script.hold("So it starts as a skeleton: every layer, and no weights.")
     else:
         script.hold("This one was loaded before the recording began.")
+    if cast.encoder:
+        script.aside("Here an encoder reads the input once. Then a decoder writes, token by token.")
 
 
 def checkpoint(cast: Cast, script: Script) -> None:
@@ -119,10 +121,14 @@ def _fill_tier(cast: Cast, script: Script, kind: str) -> None:
             f"{sentence(who.text)} {who.verb('fits', 'fit')} {where}: {'copied' if placements else 'put'} in "
             "once, to stay."
         )
+        if _decoder_is_favoured(cast, others):
+            caption = f"The decoder runs for every token, so {who} {who.verb('gets', 'get')} a home {where}."
         _place(script, caption, placements[len(shared) :], [])
     if slots:
         rest = "All other layers" if tier.units else "All the layers"
         caption = f"One {format_bytes(tier.slot_bytes)} slot is kept free. {rest} will take turns in it."
+        if not tier.units and tier.slot_bytes == max(map(cast.size, cast.run.units)):
+            caption = f"The largest block needs a slot of {format_bytes(tier.slot_bytes)}. {rest} take turns in it."
         if cast.prefetches:
             caption = (
                 f"{format_bytes(tier.slot_bytes)} is kept free as slots: for the layer that runs, and for "
@@ -132,6 +138,13 @@ def _fill_tier(cast: Cast, script: Script, kind: str) -> None:
         script.hold(caption, spotlit_slot=tier.name)
     elif not others and not shared:
         script.hold(f"No layer has a home {cast.on_fast}. Each will be brought in for its turn.")
+
+
+def _decoder_is_favoured(cast: Cast, on_gpu: list[str]) -> bool:
+    """Our planner's rule, where it shows: only the decoder's blocks got a home, though the encoder's come first."""
+    passed_over = cast.first_pass_only.difference(on_gpu)
+    only_decoder = not any(layer in cast.encoder for layer in cast.who(on_gpu).layers)
+    return cast.run.engine == "tracereel" and bool(cast.encoder and passed_over) and only_decoder
 
 
 def _fill_cache(cast: Cast, script: Script, placements: list[Transfer], slot: Slot) -> None:

@@ -31,6 +31,7 @@ class Shot(Stretch):
     dimmed: Part = Part.NOTHING
     spotlight: frozenset[str] = frozenset()  # the units that the caption speaks of
     spotlit_slot: str | None = None  # the tier whose slot it speaks of
+    brackets_encoder: bool = False
     axis: tuple[int, int] = (0, 1)  # the stretch of the trace that the timeline covers
     lingering: float = 0.25  # seconds over which an evicted copy fades
 
@@ -41,6 +42,7 @@ class Script:
 
     now: int
     pace: float = 1.0  # scales the time given to each stretch of the trace
+    has_time_for_asides: bool = True
     parts: Part = Part.NOTHING
     axis: tuple[int, int] = (0, 1)
     _beats: list[Beat[Shot]] = field(default_factory=list)
@@ -48,6 +50,11 @@ class Script:
     def hold(self, caption: str, motion: float = 0.0, **shot: Any) -> None:
         still = Shot(self.parts, start=self.now, end=self.now, axis=self.axis, **shot)
         self._beats.append(Beat(caption, still, motion, read_first=False))
+
+    def aside(self, caption: str, **shot: Any) -> None:
+        """An explanation that the lesson can do without, if it would otherwise have to hurry."""
+        if self.has_time_for_asides:
+            self.hold(caption, **shot)
 
     def play(self, caption: str, until: int, slowdown: float, **shot: Any) -> None:
         until = max(until, self.now)

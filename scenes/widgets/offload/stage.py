@@ -74,6 +74,8 @@ class OffloadStage:
                 return self.strip.draw_alone(state, arrival)
             case Part.STRIP:
                 strip = self.strip.draw(state, shot.spotlight, racing)
+                if shot.brackets_encoder:
+                    strip |= self.strip.encoder_bracket()
                 if shot.spotlit_slot:
                     return dimmed(strip)
                 return strip | self.strip.input_marker(state) if self._shows_input(beat) else strip
@@ -111,7 +113,7 @@ class OffloadStage:
             units = {unit for layer in cell.layers for unit in layer.units}
             for number, group in enumerate(groups):
                 if seats := [seat for seat in group if seat.unit in units]:
-                    target, spotlit = span(seats), bool(shot.spotlight & units)
+                    target, spotlit = span(seats), any(seat.unit in shot.spotlight for seat in seats)
                     curve = swoop((cell.box.centre[0], cell.box.bottom + 4), (target.centre[0], target.y - PADDING - 2))
                     line = Line(curve, theme.TEXT if spotlit else theme.FAINT, 3 if spotlit else 1.5)
                     link = faded({("link", index, number): line}, staggered(arrival, index, len(self.strip.cells)))

@@ -1,46 +1,29 @@
 """The model as a row of layers, with the input travelling along it."""
 
 from bisect import bisect_right
-from dataclasses import dataclass, replace
-from itertools import groupby
+from dataclasses import replace
 
 from scenes.storyboards.offload.cast import Cast
 from scenes.storyboards.offload.naming import Layer
 from scenes.widgets import theme
 from scenes.widgets.key import row_title
+from scenes.widgets.offload.cells import HEIGHT, TOP, Cell, cells_of
+from scenes.widgets.offload.glosses import brackets, halves, thirds
 from scenes.widgets.shapes import Box, Hatch, Label, Line, Picture, dimmed, faded, staggered
-from scenes.widgets.theme import LEFT, RIGHT, Type
+from scenes.widgets.theme import Type
 from scenes.widgets.typesetting import first_fitting, width_of
-from simulator.trace.quantities import counted
 from simulator.trace.replay import State
 
-TOP, HEIGHT = 140, 56
 _CENTRE_STAGE_TOP, _CENTRE_STAGE_HEIGHT = 400, 170
 _RAIL_Y = TOP + HEIGHT + 18
-_NAME_PADDING, _NUMBER_PADDING = 26, 12
-_WIDEST_NUMBERED = 200
 _NARROWEST_DASHED = 50  # dashes any closer to a label look like part of it
-
-
-@dataclass(frozen=True)
-class Cell:
-    layers: list[Layer]
-    box: Box
-
-    @property
-    def label(self) -> str:
-        first, last = self.layers[0], self.layers[-1]
-        return first.label if first is last else f"{first.label}–{last.label}"
 
 
 class Strip:
     def __init__(self, cast: Cast) -> None:
         self._cast = cast
         self._starts = [compute.t for compute in cast.computes]
-        per_cell = 1
-        while (cells := _cells(cast, per_cell)) is None:
-            per_cell += max(1, per_cell // 8)
-        self.cells = cells
+        self.cells = cells = cells_of(cast)
         numbered = [cell for cell in cells if cell.layers[0].number is not None]
         roomy = all(width_of(cell.label, Type.LABEL, bold=True) + 22 <= cell.box.width for cell in numbered)
         self._number_size = Type.LABEL if roomy else Type.SMALL
@@ -68,28 +51,19 @@ class Strip:
                 self._cell(index, cell, box, state, racing=True), staggered(progress, index, len(self.cells))
             )
         start, end, y = self.cells[0].box.x, self.cells[-1].box.right, bottom + 50
-        words = ("text goes in", "the next token comes out") if self._cast.reads_text else ("input", "output")
+        result = "the next token" if self._cast.summary.tokens else "a result"
+        words = (f"{self._cast.input} goes in", f"{result} comes out") if self._cast.input else ("input", "output")
         left, right = (width_of(text, Type.LABEL) + 24 for text in words)
         way: Picture = {
             ("way", "in"): Label(words[0], start, y, Type.LABEL, theme.MUTED),
             ("way",): Line(((start + left, y), (max(start + left + 40, end - right), y)), theme.FAINT, arrow=True),
             ("way", "out"): Label(words[1], max(end, start + left + right + 40), y, Type.LABEL, theme.MUTED, align=1),
         }
-        return picture | faded(way | self._glosses(top - 22), staggered(progress, 1, 2))
+        glosses = halves(self.cells) if self._cast.encoder else thirds(self.cells) if self._cast.reads_text else []
+        return picture | faded(way | brackets(glosses, top - 22, lift=28), staggered(progress, 1, 2))
 
-    def _glosses(self, y: float) -> Picture:
-        """Says what the named layers at either end of a text model are for."""
-        runs = [list(run) for _, run in groupby(self.cells, key=lambda cell: cell.layers[0].number is None)]
-        if not self._cast.reads_text or len(runs) != 3 or runs[0][0].layers[0].number is not None:
-            return {}
-        stacked = counted(sum(len(cell.layers) for cell in runs[1]), "numbered layer")
-        picture: Picture = {}
-        for index, (run, text) in enumerate(zip(runs, ("read the text", stacked, "score tokens"), strict=True)):
-            left, right = run[0].box.x, run[-1].box.right
-            picture["gloss", index] = Line(((left, y + 10), (left, y), (right, y), (right, y + 10)), theme.FAINT)
-            x = left + (right - left) * index / 2
-            picture["gloss", index, "label"] = Label(text, x, y - 28, Type.LABEL, theme.MUTED, index / 2)
-        return picture
+    def encoder_bracket(self) -> Picture:
+        return brackets(halves(self.cells)[:1], TOP - 14, lift=18)
 
     def input_marker(self, state: State) -> Picture:
         """A dot under the layer that the input has reached. It moves only while a layer computes."""
@@ -147,35 +121,3 @@ class Strip:
             return False
         upcoming = bisect_right(self._starts, state.t)
         return upcoming == len(self._starts) or self._cast.computes[upcoming].module == layer.name
-
-
-def _cells(cast: Cast, per_cell: int) -> list[Cell] | None:
-    """The strip with up to `per_cell` like layers in a cell, or None if the labels would not fit."""
-    groups: list[list[Layer]] = []
-    likeness = groupby(
-        enumerate(cast.layers),
-        key=lambda item: item[0] if item[1].number is None else (item[0] - item[1].number, _on_gpu(cast, item[1])),
-    )
-    for _, alike in likeness:
-        run = [layer for _, layer in alike]
-        count = -(-len(run) // per_cell)
-        groups += [run[len(run) * i // count : len(run) * (i + 1) // count] for i in range(count)]
-    labels = [Cell(group, Box(0, 0, 0, 0)).label for group in groups]
-    gap = min(10.0, 170 / len(groups))
-    named = {
-        i: width_of(labels[i], Type.SMALL) + _NAME_PADDING for i, group in enumerate(groups) if group[0].number is None
-    }
-    numbered = [width_of(label, Type.SMALL) + _NUMBER_PADDING for i, label in enumerate(labels) if i not in named]
-    spare = RIGHT - LEFT - gap * (len(groups) - 1) - sum(named.values())
-    each = min(_WIDEST_NUMBERED, spare / max(1, len(numbered)))
-    if each < max(numbered, default=0) and per_cell < len(cast.layers):
-        return None
-    cells, x = [], float(LEFT)
-    for index, group in enumerate(groups):
-        cells.append(Cell(group, Box(x, TOP, named.get(index, each), HEIGHT)))
-        x = cells[-1].box.right + gap
-    return cells
-
-
-def _on_gpu(cast: Cast, layer: Layer) -> bool:
-    return all(cast.homes.get(unit) == "gpu" for unit in layer.units)

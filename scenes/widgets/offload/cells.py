@@ -1,0 +1,64 @@
+"""How the model's layers are grouped into the cells of its strip, and where those stand."""
+
+from dataclasses import dataclass
+from itertools import groupby
+
+from scenes.storyboards.offload.cast import Cast
+from scenes.storyboards.offload.naming import Layer
+from scenes.widgets.shapes import Box
+from scenes.widgets.theme import LEFT, RIGHT, Type
+from scenes.widgets.typesetting import width_of
+
+TOP, HEIGHT = 140, 56
+_NAME_PADDING, _NUMBER_PADDING = 26, 12
+_WIDEST_NUMBERED = 200
+
+
+@dataclass(frozen=True)
+class Cell:
+    layers: list[Layer]
+    box: Box
+
+    @property
+    def label(self) -> str:
+        first, last = self.layers[0], self.layers[-1]
+        return first.label if first is last else f"{first.label}–{last.label}"
+
+
+def cells_of(cast: Cast) -> list[Cell]:
+    per_cell = 1
+    while (cells := _cells(cast, per_cell)) is None:
+        per_cell += max(1, per_cell // 8)
+    return cells
+
+
+def _cells(cast: Cast, per_cell: int) -> list[Cell] | None:
+    """The strip with up to `per_cell` like layers in a cell, or None if the labels would not fit."""
+    groups: list[list[Layer]] = []
+    likeness = groupby(
+        enumerate(cast.layers),
+        key=lambda item: item[0] if item[1].number is None else (item[0] - item[1].number, _kind(cast, item[1])),
+    )
+    for _, alike in likeness:
+        run = [layer for _, layer in alike]
+        count = -(-len(run) // per_cell)
+        groups += [run[len(run) * i // count : len(run) * (i + 1) // count] for i in range(count)]
+    labels = [Cell(group, Box(0, 0, 0, 0)).label for group in groups]
+    gap = min(10.0, 170 / len(groups))
+    named = {
+        i: width_of(labels[i], Type.SMALL) + _NAME_PADDING for i, group in enumerate(groups) if group[0].number is None
+    }
+    numbered = [width_of(label, Type.SMALL) + _NUMBER_PADDING for i, label in enumerate(labels) if i not in named]
+    spare = RIGHT - LEFT - gap * (len(groups) - 1) - sum(named.values())
+    each = min(_WIDEST_NUMBERED, spare / max(1, len(numbered)))
+    if each < max(numbered, default=0) and per_cell < len(cast.layers):
+        return None
+    cells, x = [], float(LEFT)
+    for index, group in enumerate(groups):
+        cells.append(Cell(group, Box(x, TOP, named.get(index, each), HEIGHT)))
+        x = cells[-1].box.right + gap
+    return cells
+
+
+def _kind(cast: Cast, layer: Layer) -> tuple[bool, str | None]:
+    return all(cast.homes.get(unit) == "gpu" for unit in layer.units), layer.part
