@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from simulator.errors import InputError
 from simulator.models.tensors import in_place_of
-from simulator.models.valueless import replace_valueless
+from simulator.models.valueless import unusable
 from simulator.trace.quantities import listed
 
 _FOR_TRAINING = "masked_spec_embed"  # what wav2vec2 and its kin put in place of masked sound
@@ -44,7 +44,12 @@ def default_values(model: PreTrainedModel, stored: Collection[str]) -> dict[str,
     """For absent tensors that the class calls optional, such as BART's `final_logits_bias` or Marian's positions."""
     unsaved, patterns = model._keys_to_ignore_on_save or (), model._keys_to_ignore_on_load_missing or ()
     absent = _absent(model, stored)
-    optional = [name for name in absent if name in unsaved or any(re.search(pattern, name) for pattern in patterns)]
+    # MarianModel lists its own under the names that they have in a model with a head.
+    optional = [
+        name
+        for name in absent
+        if name in unsaved or any(re.search(pattern, each) for pattern in patterns for each in _names(model, name))
+    ]
     if not optional:
         return {}
     tensors = [absent[name] for name in optional]
@@ -65,10 +70,11 @@ def leave_out_unused(model: PreTrainedModel, stored: Collection[str]) -> None:
     unused = [name for name in absent if name.rpartition(".")[2] == _FOR_TRAINING]
     for name in unused:
         owner = model.get_submodule(name.rpartition(".")[0])
-        # `torch.Tensor(size)` ignores the meta device, so this one may hold random numbers.
-        vars(owner)[_FOR_TRAINING] = torch.empty_like(absent[name], device="meta")
+        vars(owner)[_FOR_TRAINING] = unusable(
+            absent[name],
+            f"The model uses {name}, which the checkpoint lacks. Use eval mode, without mask_time_indices.",
+        )
         del owner._parameters[_FOR_TRAINING]
-        replace_valueless(model)
 
     # A head would read the pooled summary. A decoder does not, and a bare encoder gives it as an output of its own.
     prefix = "encoder." if model.config.is_encoder_decoder and hasattr(model, "encoder") else ""
@@ -82,6 +88,10 @@ def leave_out_unused(model: PreTrainedModel, stored: Collection[str]) -> None:
         warnings.warn(
             f"Left out {listed(unused)}, which the checkpoint lacks and the hidden states do not need.", stacklevel=5
         )
+
+
+def _names(model: PreTrainedModel, name: str) -> list[str]:
+    return [name, f"{model.base_model_prefix}.{name}"] if model.base_model is model else [name]
 
 
 def _absent(model: nn.Module, stored: Collection[str]) -> dict[str, torch.Tensor]:

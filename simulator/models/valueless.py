@@ -17,8 +17,8 @@ _CPU = torch.device("cpu")
 _WANT_ONLY_A_SHAPE = {"view_as", "reshape_as", "expand_as", "broadcast_tensors"}
 
 
-def _refuse_use(place: str) -> NoReturn:
-    raise InputError(
+def _refusal(place: str) -> str:
+    return (
         f"The model uses {place}, which is neither stored nor computed on loading, and so is still on the meta device. "
         "Build the model in memory, and pass that in."
     )
@@ -27,11 +27,11 @@ def _refuse_use(place: str) -> NoReturn:
 class _StandIn(torch.Tensor):
     """Says that it is on the CPU, since a module may make other tensors on an attribute's device."""
 
-    _place: str
+    _refusal: str
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:  # type: ignore[override]
-        _refuse_use(next(leaf._place for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, _StandIn)))
+        raise InputError(next(leaf._refusal for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, _StandIn)))
 
 
 class _Marked(torch.Tensor):
@@ -54,12 +54,12 @@ class _Marked(torch.Tensor):
                 result = func(*args, **kwargs or {})
             except RuntimeError:
                 if mixed:
-                    _refuse_use(place)
+                    raise InputError(_refusal(place)) from None
                 raise
             # With no result, as from an assignment, it is the first argument that was written to.
             made = given[:1] if result is None else tensors_in(result)
             if mixed and not _all_meta(made):
-                _refuse_use(place)
+                raise InputError(_refusal(place))
             for tensor in made:
                 mark(tensor, place)
             return result
@@ -111,9 +111,13 @@ def replace_valueless(model: nn.Module) -> None:
     for prefix, module in model.named_modules():
         for name, value in vars(module).items():
             if isinstance(value, torch.Tensor) and value.is_meta and id(value) not in registered:
-                stand_in = torch.Tensor._make_wrapper_subclass(_StandIn, value.shape, dtype=value.dtype, device=_CPU)
-                stand_in._place = f"{prefix}.{name}".lstrip(".")
-                vars(module)[name] = stand_in
+                vars(module)[name] = unusable(value, _refusal(f"{prefix}.{name}".lstrip(".")))
+
+
+def unusable(like: torch.Tensor, refusal: str) -> torch.Tensor:
+    stand_in = torch.Tensor._make_wrapper_subclass(_StandIn, like.shape, dtype=like.dtype, device=_CPU)
+    stand_in._refusal = refusal
+    return stand_in
 
 
 def registered_ids(model: nn.Module) -> set[int]:

@@ -49,6 +49,15 @@ def test_an_optional_tensor_gets_the_value_that_from_pretrained_gives(bart, dtyp
     assert torch.equal(torch.get_rng_state(), state)
 
 
+def test_marians_positions_are_computed_without_its_head_too(tmp_path):
+    halves = both_sides(side_layers=2, side_attention_heads=2, side_ffn_dim=48)
+    tokens = {"pad_token_id": 0, "decoder_start_token_id": 0, "forced_eos_token_id": None}
+    config = transformers.MarianConfig(vocab_size=257, d_model=32, **tokens, **halves)
+    folder = save_model(tmp_path, config, SEQ2SEQ)
+    model, expected = tracereel.load(folder, auto_class="AutoModel"), reference(folder, transformers.AutoModel)
+    assert torch.equal(model(ids(), decoder_input_ids=ids())[0], expected(ids(), decoder_input_ids=ids())[0])
+
+
 def test_computing_it_leaves_a_refused_model_as_it_was(bart):
     model = reference(bart, SEQ2SEQ)
     before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
@@ -122,7 +131,7 @@ def test_the_vector_for_masked_sound_is_left_out_and_refused_when_used(tmp_path)
         model = tracereel.load(folder)
     expected = reference(folder, transformers.AutoModel)(sound)[0]
     assert torch.equal(model(sound)[0], expected)
-    with pytest.raises(tracereel.TracereelError, match="uses masked_spec_embed"):
+    with pytest.raises(tracereel.TracereelError, match="uses masked_spec_embed, which the checkpoint lacks"):
         model(sound, mask_time_indices=torch.ones(expected.shape[:2], dtype=torch.bool))
 
 
