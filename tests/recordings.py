@@ -14,7 +14,7 @@ import pytest
 import torch
 from torch import optim
 from torch.utils.data import DataLoader
-from transformers import AutoModel, BertConfig
+from transformers import AutoModel, AutoModelForImageTextToText, BertConfig, CLIPVisionConfig, LlavaConfig
 
 import tracereel
 from simulator.observers.short_way import dispatched_model
@@ -112,6 +112,26 @@ def _sample_of(name, model):
 
     record.__name__ = name
     return record
+
+
+def captioner(path):
+    """A short image tower, and a projector that runs once but is no part of it."""
+    small = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
+    vision = CLIPVisionConfig(**small, image_size=32, patch_size=16)
+    config = LlavaConfig(vision_config=vision, text_config=llama_config(layers=12, width=32), image_token_id=250)
+    folder = save_model(path.parent / "llava", config, AutoModelForImageTextToText)
+    inputs = {"input_ids": torch.tensor([[250] * 4 + [70]]), "pixel_values": torch.ones(1, 3, 32, 32)}
+    with tracereel.record(path):
+        tracereel.load(folder).generate(**inputs, max_new_tokens=3, min_new_tokens=3)
+
+
+def wide_names(path):
+    net = torch.nn.Module()
+    for index in range(8):
+        net.add_module(f"{'W' * 8}{index}", torch.nn.Linear(WIDTH, WIDTH))
+    net.forward = lambda x: torch.nn.Sequential(*net.children())(x)
+    with tracereel.record(path), torch.no_grad():
+        tracereel.offload(net)(torch.ones(WIDTH))
 
 
 def awkward_module(path):
@@ -214,6 +234,8 @@ OFFLOADS = {
         failed,
         killed,
         awkward_module,
+        captioner,
+        wide_names,
         accelerate,
         _toy_with("lru", policy="lru"),
         _toy_with("farthest", policy="farthest"),
@@ -253,7 +275,20 @@ TABLES = {
     "tiny_table": tiny_table,
 }
 RECORDINGS = OFFLOADS | LOADERS | PIPELINES | TABLES
-_LARGE = {"smollm2", "deep", "killed", "t5", "resnet", "whisper", "vit", "crowd", "crowd_dispatched", "long_pipe"}
+_LARGE = {
+    "captioner",
+    "wide_names",
+    "smollm2",
+    "deep",
+    "killed",
+    "t5",
+    "resnet",
+    "whisper",
+    "vit",
+    "crowd",
+    "crowd_dispatched",
+    "long_pipe",
+}
 
 
 def cases(names):

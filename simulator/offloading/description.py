@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from simulator.models.checkpoint import WeightsFile
+from simulator.models.encoders import is_pretrained
 from simulator.offloading.mover import CPU, DISK, GPU
 from simulator.offloading.tiers import Tiers
 from simulator.offloading.units import Structure
@@ -15,8 +16,15 @@ from simulator.trace import events
 
 def identity_of(model: nn.Module) -> dict[str, str]:
     """The run's settings that say what kind of model it is."""
-    takes = getattr(model, "main_input_name", None)
-    return {"class": type(model).__name__} | ({"input": takes} if isinstance(takes, str) else {})
+    takes = _inputs_of(model) if is_pretrained(model) else set()
+    return {"class": type(model).__name__} | ({"input": takes.pop()} if len(takes) == 1 else {})
+
+
+def _inputs_of(model: Any) -> set[str]:
+    """transformers lists "text" by default, and for the tokens that a decoder feeds itself."""
+    listed = model.input_modalities or ()
+    kinds = {listed} if isinstance(listed, str) else set(listed)
+    return kinds if model.main_input_name == "input_ids" else kinds - {"text"}
 
 
 def describe(

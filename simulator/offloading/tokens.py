@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -58,7 +59,9 @@ class _Speller:
 
     def prompt(self, ids: torch.Tensor) -> str:
         """Without the marks that the tokenizer puts around any text, such as T5's `</s>`."""
-        marks = self._tokenizer("").input_ids if self._tokenizer is not None else []
+        marks: list[int] = []
+        with suppress(Exception):  # Some tokenizers refuse plain text, each in its own way.
+            marks = self._tokenizer("").input_ids if self._tokenizer is not None else []
         written = [index for index, id in enumerate(ids.tolist()) if id not in marks]
         return self.text(ids[written[0] : written[-1] + 1] if written else ids)
 

@@ -95,8 +95,7 @@ def find_structure(model: nn.Module, blocks: Sequence[Block], largest: float) ->
             return
         is_stack = isinstance(module, (nn.Sequential, *_NEVER_CALLED))
         if isinstance(module, _KEPT_WHOLE) or (stacked and not is_stack and size <= largest):
-            role = "head" if _is_head(module, name) else "block" if stacked else None
-            yield Layer(name, module, parent, role, encloses_others=False)
+            yield Layer(name, module, parent, "block" if stacked else None, encloses_others=False)
             return
         above = name if module in owned else parent
         # The children of a block that was split are whole layers too, if they fit.
@@ -113,6 +112,8 @@ def find_structure(model: nn.Module, blocks: Sequence[Block], largest: float) ->
     found: dict[nn.Module, Layer] = {}
     for layer in search(model, "", None, stacked=False):
         found.setdefault(layer.module, layer)  # A module that is registered twice is still one layer.
+    for last in list(found.values())[-1:]:  # A head may end a stack, as ResNet's `classifier.1` does.
+        last.role = "head" if last.name.rpartition(".")[0] in _HEADS else last.role
     users: dict[Block, list[Layer]] = {}
     for layer in found.values():
         for block in owned[layer.module] if layer.encloses_others else within(layer.module):
@@ -139,10 +140,4 @@ def role_of(module: nn.Module, name: str) -> str | None:
         return "position" if last == "wpe" or "pos" in last else "embedding"
     if "norm" in type(module).__name__.lower():
         return "norm"
-    return "head" if _is_head(module, name) else None
-
-
-def _is_head(module: nn.Module, name: str) -> bool:
-    """A head may be the member of a stack, as ResNet's `classifier.1` is."""
-    last = name.lower().rstrip(".0123456789").rpartition(".")[2]
-    return last in _HEADS or (last == "decoder" and isinstance(module, nn.Linear) and "predictions" in name)
+    return "head" if last in _HEADS or name.endswith("predictions.decoder") else None

@@ -1,10 +1,13 @@
 """A caption's name for a layer must lead to one cell of the picture."""
 
 import pytest
+import torch
+import transformers
 
 import tracereel
 from scenes.storyboards.offload.cast import Cast
 from scenes.storyboards.offload.naming import Layer, labelled, subject
+from simulator.offloading.description import identity_of
 from simulator.trace.events import Module
 from tests.recordings import OFFLOADS, cases
 
@@ -27,6 +30,7 @@ def numbered(*numbers):
         ("fc_projection", "fc_proj"),
         ("q_proj", "q_proj"),
         ("upsampling_12", "upsampli…"),
+        ("before_norm", "before_n…"),
         ("", "model"),
     ],
 )
@@ -60,3 +64,20 @@ def test_layers_are_listed_while_that_is_short(layers, small_ones, text):
 def test_no_two_layers_of_a_real_run_share_a_label(recording, name):
     layers = Cast(tracereel.read(recording(name)).run()).layers
     assert len({layer.label for layer in layers}) == len(layers)
+
+
+def test_only_the_last_member_of_a_classifier_is_its_head(tmp_path):
+    net = torch.nn.Sequential()
+    net.add_module("classifier", torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(3))))
+    with tracereel.record(tmp_path / "run.jsonl"):
+        tracereel.offload(net, gpu=400)(torch.ones(8))
+    assert [layer.label for layer in Cast(tracereel.read(tmp_path / "run.jsonl").run()).layers] == ["0", "1", "head"]
+
+
+@pytest.mark.parametrize(
+    ("name", "takes"), [("VideoMAEModel", "video"), ("WhisperModel", "audio"), ("CLIPModel", None)]
+)
+def test_the_input_is_named_only_if_the_model_takes_one_kind(name, takes):
+    kind = getattr(transformers, name)
+    with torch.device("meta"):
+        assert identity_of(kind(kind.config_class())).get("input") == takes

@@ -6,6 +6,8 @@ import tracereel
 from scenes.publishing.programme import Programme, webvtt
 from scenes.storyboards.offload import offload_storyboard
 from scenes.storyboards.offload.cast import Cast
+from scenes.widgets.offload.cells import cells_of
+from scenes.widgets.offload.glosses import halves
 from tests.trace import by_hand
 
 CHAPTERS = ["problem", "skeleton", "checkpoint", "plan", "token", "time-lapse", "verdict"]
@@ -56,6 +58,7 @@ def captions_of(trace):
         pytest.param(
             "resnet", ["Layers 0, 1 and “head” fit", "an image goes", "called 4 times"], [], marks=pytest.mark.slow
         ),
+        ("captioner", ["an encoder reads its part of the input"], ["is done"]),
         ("killed", ["breaks off"], []),
         ("failed", ["failed before a whole pass"], ["price"]),
     ],
@@ -86,6 +89,17 @@ def test_layers_that_stay_on_the_gpu_never_run_under_the_caption_of_a_copy(recor
     (shot,) = [beat.shot for beat in offload_storyboard(cast).beats if "Layer 8 lives in" in beat.caption]
     ran = {compute.module for compute in cast.computes if shot.start <= compute.t < shot.end}
     assert ran == {"decoder.block.2"}
+
+
+def test_the_decoders_bracket_holds_only_layers_that_run_for_later_tokens(recording):
+    cast = Cast(tracereel.read(recording("captioner")).run())
+    encoder, decoder = (
+        {layer.name for cell in gloss.cells for layer in cell.layers}
+        for gloss in halves(cells_of(cast), cast.first_pass_only)
+    )
+    assert encoder == {layer.name for layer in cast.layers if "vision_tower" in layer.name}
+    assert decoder <= {compute.module for compute in cast.computes if compute.t >= cast.steps[0].end}
+    assert "lm_head" in decoder
 
 
 def test_chapters_that_did_not_happen_are_skipped(recording):

@@ -1,6 +1,7 @@
 """An encoder runs once for a whole text, so the decoder has first claim, and the encoder is not fetched in vain."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -70,6 +71,15 @@ def test_the_trace_marks_the_encoders_layers(t5, tmp_path):
     modules = tracereel.read(tmp_path / "run.jsonl").run().modules
     marked = {name for name, module in modules.items() if module.part == "encoder"}
     assert marked == {name for name in modules if name.startswith("encoder.")} != set()
+
+
+def test_a_tokenizer_that_refuses_plain_text_does_not_stop_a_recording(t5, tmp_path):
+    folder = shutil.copytree(t5, tmp_path / "model")
+    vocabulary = [("<pad>", 0.0), ("</s>", 0.0), ("<unk>", 0.0), *((f"▁w{index}", -1.0) for index in range(253))]
+    transformers.UdopTokenizer(vocab=vocabulary).save_pretrained(folder)
+    with pytest.raises(ValueError, match="Words must"):
+        find_tokenizer(folder)("")
+    assert len(copies_by_pass(tmp_path / "run.jsonl", lambda: generate(tracereel.load(folder), 2))) == 2
 
 
 @pytest.mark.slow

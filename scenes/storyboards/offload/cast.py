@@ -11,7 +11,7 @@ from simulator.trace.trace import Run
 
 _TITLES = {"gpu": "GPU", "cpu": "CPU RAM", "disk": "Disk"}
 _PHRASES = {"gpu": "the GPU", "cpu": "CPU RAM", "disk": "disk"}
-_INPUTS = {"input_ids": "text", "pixel_values": "an image", "input_features": "sound", "input_values": "sound"}
+_INPUTS = {"text": "text", "image": "an image", "video": "a video", "audio": "sound"}
 # A unit under this share of the average is drawn, but captions pass over it.
 _MINOR = 0.2
 _MOST_PASSED_OVER = 3
@@ -50,7 +50,8 @@ class Cast:
         self.copied, self.copies = ("mapped", "mappings") if self.maps else ("copied", "copies")
         self.files = [file for file in run.select(File) if any(file.units.values())]
         self.reads_text = bool(self.summary.tokens and self.summary.prompt)
-        self.input = "text" if self.reads_text else _INPUTS.get(run.setting("input", str) or "")
+        # An encoder that has a table of tokens reads the prompt, so the new text does not continue it.
+        self.answers = any((m.part, m.role) == ("encoder", "embedding") for m in run.modules.values())
         self.layers = labelled(self._in_running_order())
         numbers = [layer.label for layer in self.layers if layer.number is not None]
         self.longest_number = max(numbers, key=len, default="")
@@ -62,6 +63,9 @@ class Cast:
         self.shared = [unit for unit, users in self.users.items() if len(users) > 1]
         self.first_pass_only = self._needed_only_at_first()
         self.encoder = self._encoder()
+        has_tower = self.reads_text and self.encoder and not self.answers
+        self.encoded = "its part of the input" if has_tower else "the input"
+        self.input = "text" if self.reads_text and not has_tower else _INPUTS.get(run.setting("input", str) or "")
         self.start = max(event.t for event in (*run.units.values(), *run.tiers.values()))
 
     def kind(self, tier: str) -> str:

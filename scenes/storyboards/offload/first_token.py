@@ -85,7 +85,10 @@ def _one_by_one(cast: Cast, script: Script, step: Step, visits: list[Visit], maj
         between = [visit for visit in visits if script.now <= visit.start < second.start]
         if between:
             who = subject([visit.layer for visit in between if visit in major] or [between[0].layer])
-            acts = "drop, copy, run" if cast.caches else "copy, run, drop"
+            drops = any(
+                script.now <= e.t <= between[-1].end and cast.kind(e.tier) == "gpu" for e in cast.run.select(Evict)
+            )
+            acts = ("drop, copy, run" if cast.caches else "copy, run, drop") if drops else "copy, run"
             caption = f"{sentence(who.text)} {who.verb('does', 'do')} the same: {acts}."
             _stretch(script, caption, between, between[-1].end, seconds=3.0)
         _residents(cast, script, visits, until=second.start)
@@ -151,6 +154,8 @@ def _lead_in(cast: Cast, script: Script, step: Step, visits: list[Visit], first:
     small = [visit for visit in visits if visit.start < first.start]
     if ran or small:
         opening = f"Layers whose weights are {cast.on_fast} run right away" if ran else "Small layers come first"
+        if ran and any(cast.is_major(transfer.unit) for visit in small for transfer in visit.transfers):
+            opening = f"The first layers are small, or {cast.on_fast} already"
         _stretch(script, f"{opening}. A chart records the time.", small, stall, seconds=3.6)
     script.now = max(script.now, stall)
     who = subject([first.layer])

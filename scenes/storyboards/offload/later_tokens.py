@@ -70,7 +70,7 @@ def remaining_tokens(cast: Cast, script: Script) -> None:
 def _skipped(cast: Cast, script: Script) -> None:
     noun, units = cast.summary.step_noun, frozenset(cast.first_pass_only)
     if cast.encoder and all(layer in cast.encoder for layer in cast.layers_of(units)):
-        caption = f"The encoder has read the input, and is done. Every later {noun} skips it."
+        caption = f"The encoder has read {cast.encoded}, and is done. Every later {noun} skips it."
         script.hold(caption, spotlight=units, brackets_encoder=True)
         return
     who = cast.who(units)

@@ -85,12 +85,12 @@ def _numbers(modules: list[Module]) -> dict[str, int]:
 
 
 def _short_name(module: Module) -> str:
-    """Its role, or else its own name, shortened by whole words before it is cut."""
+    """Its role, or else its own name, with common words shortened before it is cut."""
     if module.role in _ROLE_LABELS:
         return _ROLE_LABELS[module.role]
     name = module.name.rpartition(".")[2]
     words = [_SHORT_FORMS.get(word.removesuffix("s"), word) for word in name.split("_")]
-    options = [name, *("_".join(words[first:]) for first in range(len(words)) if not words[first].isdigit())]
+    options = [name, "_".join(words), _SHORT_FORMS.get(name.rpartition("_")[2].removesuffix("s"), "")]
     return (
         printable(next((each for each in options if 0 < len(each) <= _LONGEST_LABEL), name), _LONGEST_LABEL) or "model"
     )

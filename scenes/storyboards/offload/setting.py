@@ -51,7 +51,7 @@ def skeleton(cast: Cast, script: Script) -> None:
     else:
         script.hold("This one was loaded before the recording began.")
     if cast.encoder:
-        script.aside("Here an encoder reads the input once. Then a decoder writes, token by token.")
+        script.aside(f"Here an encoder reads {cast.encoded} once. Then a decoder writes, token by token.")
 
 
 def checkpoint(cast: Cast, script: Script) -> None:
@@ -143,7 +143,8 @@ def _fill_tier(cast: Cast, script: Script, kind: str) -> None:
 def _decoder_is_favoured(cast: Cast, on_gpu: list[str]) -> bool:
     """Our planner's rule, where it shows: only the decoder's blocks got a home, though the encoder's come first."""
     passed_over = cast.first_pass_only.difference(on_gpu)
-    only_decoder = not any(layer in cast.encoder for layer in cast.who(on_gpu).layers)
+    large = cast.layers_of(filter(cast.is_major, on_gpu))
+    only_decoder = bool(large) and not any(layer in cast.encoder for layer in [*large, *cast.who(on_gpu).layers])
     return cast.run.engine == "tracereel" and bool(cast.encoder and passed_over) and only_decoder
 
 

@@ -12,6 +12,7 @@ from scenes.widgets.typesetting import width_of
 TOP, HEIGHT = 140, 56
 _NAME_PADDING, _NUMBER_PADDING = 26, 12
 _WIDEST_NUMBERED = 200
+_MOST_FOR_NAMES = 0.85  # of the strip
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,8 @@ def _cells(cast: Cast, per_cell: int) -> list[Cell] | None:
     named = {
         i: width_of(labels[i], Type.SMALL) + _NAME_PADDING for i, group in enumerate(groups) if group[0].number is None
     }
+    squeeze = min(1.0, _MOST_FOR_NAMES * (RIGHT - LEFT) / max(1.0, sum(named.values())))
+    named = {i: width * squeeze for i, width in named.items()}
     numbered = [width_of(label, Type.SMALL) + _NUMBER_PADDING for i, label in enumerate(labels) if i not in named]
     spare = RIGHT - LEFT - gap * (len(groups) - 1) - sum(named.values())
     each = min(_WIDEST_NUMBERED, spare / max(1, len(numbered)))

@@ -1,7 +1,7 @@
 """The timelines of an offload run: one pass span by span, or many passes summed."""
 
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import pairwise, zip_longest
 
 from scenes.storyboards.offload.cast import Cast
 from scenes.widgets import theme
@@ -39,10 +39,10 @@ def offload_timeline(cast: Cast, start: int, end: int) -> tuple[Timeline, str | 
 
 def _spans(cast: Cast, start: int, end: int) -> Iterator[Bar]:
     labels = {layer.name: layer.label for layer in cast.layers}
-    enclosing = {module.parent for module in cast.run.modules.values()}
-    for compute in cast.computes:
+    for compute, following in zip_longest(cast.computes, cast.computes[1:]):
         if start <= compute.t < end:
-            label = "" if compute.module in enclosing else labels[compute.module]
+            # The spans within it are drawn over its middle.
+            label = "" if following and following.t < compute.end else labels[compute.module]
             yield Bar(COMPUTE_LANE, compute.t, compute.end, theme.COMPUTING, label)
     for wait in cast.run.select(Wait):
         if start <= wait.t < end:

@@ -1,6 +1,6 @@
 """Brackets over the model's strip, which say what its stretches are for."""
 
-from itertools import groupby
+from itertools import dropwhile, groupby
 from typing import NamedTuple
 
 from scenes.widgets import theme
@@ -13,17 +13,22 @@ from simulator.trace.quantities import counted
 
 class Gloss(NamedTuple):
     cells: list[Cell]
-    text: str
+    text: str = ""
     align: float = 0.5
 
 
-def halves(cells: list[Cell]) -> list[Gloss]:
-    """The encoder, and the decoder if that is all in one stretch after it. A text's embedding may come before both."""
-    runs = [list(run) for _, run in groupby(cells, key=_encodes)]
-    encoder = max((run for run in runs if _encodes(run[0])), key=len)
+def encoder_of(cells: list[Cell]) -> list[Cell]:
+    return max((list(run) for encodes, run in groupby(cells, key=_encodes) if encodes), key=len)
+
+
+def halves(cells: list[Cell], first_pass_only: set[str]) -> list[Gloss]:
+    """The encoder, and the decoder if that is one stretch after it. What joins them runs once, and is neither."""
+    encoder = encoder_of(cells)
+    after = cells[cells.index(encoder[-1]) + 1 :]
+    decoder = list(dropwhile(lambda cell: first_pass_only.issuperset(cell.layers[0].units), after))
     glosses = [_fitted(encoder, "encoder", "runs once")]
-    if len(runs) > 1 and runs[-2] is encoder:
-        glosses.append(_fitted(runs[-1], "decoder", "runs for every token"))
+    if decoder and not any(map(_encodes, after)):
+        glosses.append(_fitted(decoder, "decoder", "runs for every token"))
     return glosses
 
 
@@ -36,14 +41,14 @@ def thirds(cells: list[Cell]) -> list[Gloss]:
     return [Gloss(runs[0], "read the text", 0), Gloss(runs[1], stacked), Gloss(runs[2], "score tokens", 1)]
 
 
-def brackets(glosses: list[Gloss], y: float, lift: float) -> Picture:
+def brackets(glosses: list[Gloss], y: float) -> Picture:
     picture: Picture = {}
     for index, (run, text, align) in enumerate(glosses):
         left, right = run[0].box.x, run[-1].box.right
         picture["gloss", index] = Line(((left, y + 10), (left, y), (right, y), (right, y + 10)), theme.FAINT)
         if text:
             x = left + (right - left) * align
-            picture["gloss", index, "label"] = Label(text, x, y - lift, Type.LABEL, theme.MUTED, align)
+            picture["gloss", index, "label"] = Label(text, x, y - 28, Type.LABEL, theme.MUTED, align)
     return picture
 
 

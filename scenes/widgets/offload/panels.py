@@ -39,7 +39,7 @@ def text_so_far(cast: Cast, state: State) -> Picture:
     heading = f"Prompt + {counted(len(state.tokens), 'new token')}" if state.tokens else "Prompt"
     heading = heading if cast.reads_text else counted(len(state.tokens), "new token")
     picture["text", "heading"] = Label(heading, x, y - 38, color=theme.FAINT)
-    prompt = printable(state.prompt[-_TAIL:])
+    prompt = printable(state.prompt[-_TAIL:]) + " → " * bool(cast.answers and state.prompt and state.tokens)
     text = prompt + printable("".join(state.tokens))
     # Dropping whole blocks of old text, not single characters, keeps the line breaks from jittering.
     start = max(0, len(text) - _TAIL) // _TAIL * _TAIL

@@ -8,7 +8,7 @@ from scenes.storyboards.offload.naming import Layer
 from scenes.widgets import theme
 from scenes.widgets.key import row_title
 from scenes.widgets.offload.cells import HEIGHT, TOP, Cell, cells_of
-from scenes.widgets.offload.glosses import brackets, halves, thirds
+from scenes.widgets.offload.glosses import Gloss, brackets, encoder_of, halves, thirds
 from scenes.widgets.shapes import Box, Hatch, Label, Line, Picture, dimmed, faded, staggered
 from scenes.widgets.theme import Type
 from scenes.widgets.typesetting import first_fitting, width_of
@@ -59,11 +59,14 @@ class Strip:
             ("way",): Line(((start + left, y), (max(start + left + 40, end - right), y)), theme.FAINT, arrow=True),
             ("way", "out"): Label(words[1], max(end, start + left + right + 40), y, Type.LABEL, theme.MUTED, align=1),
         }
-        glosses = halves(self.cells) if self._cast.encoder else thirds(self.cells) if self._cast.reads_text else []
-        return picture | faded(way | brackets(glosses, top - 22, lift=28), staggered(progress, 1, 2))
+        glosses = thirds(self.cells) if self._cast.reads_text else []
+        if self._cast.encoder:
+            glosses = halves(self.cells, self._cast.first_pass_only)
+        return picture | faded(way | brackets(glosses, top - 22), staggered(progress, 1, 2))
 
     def encoder_bracket(self) -> Picture:
-        return brackets(halves(self.cells)[:1], TOP - 14, lift=18)
+        """The caption names it, since the chapter's title leaves no room for words."""
+        return brackets([Gloss(encoder_of(self.cells))], TOP - 16)
 
     def input_marker(self, state: State) -> Picture:
         """A dot under the layer that the input has reached. It moves only while a layer computes."""
