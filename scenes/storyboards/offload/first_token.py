@@ -153,7 +153,7 @@ def _lead_in(cast: Cast, script: Script, step: Step, visits: list[Visit], first:
     stall = min([first.start, *(victim.t for victim in victims)]) - 1
     small = [visit for visit in visits if visit.start < first.start]
     if ran or small:
-        opening = f"Layers whose weights are {cast.on_fast} run right away" if ran else "Small layers come first"
+        opening = f"Layers whose weights are {cast.on_fast} run right away" if ran else "The first layers are small"
         if ran and any(cast.is_major(transfer.unit) for visit in small for transfer in visit.transfers):
             opening = f"The first layers are small, or {cast.on_fast} already"
         _stretch(script, f"{opening}. A chart records the time.", small, stall, seconds=3.6)

@@ -62,22 +62,21 @@ def remaining_tokens(cast: Cast, script: Script) -> None:
             dimmed=dimmed,
         )
         if cold > _STARTLING * warm:
-            script.aside(
-                "Later readings can come from a cache that the system keeps, outside the budgets.", dimmed=dimmed
-            )
+            script.aside("Later readings can come from a copy that the system keeps in spare RAM.", dimmed=dimmed)
 
 
 def _skipped(cast: Cast, script: Script) -> None:
     noun, units = cast.summary.step_noun, frozenset(cast.first_pass_only)
+    who = cast.who(units)
+    lit = units.intersection(unit for layer in who.layers for unit in layer.units)  # A lit sliver would draw the eye.
     if cast.encoder and all(layer in cast.encoder for layer in cast.layers_of(units)):
         caption = f"The encoder has read {cast.encoded}, and is done. Every later {noun} skips it."
-        script.hold(caption, spotlight=units, brackets_encoder=True)
+        script.hold(caption, spotlight=lit, brackets_encoder=True)
         return
-    who = cast.who(units)
     script.hold(
         f"{sentence(who.text)} {who.verb('was', 'were')} needed for the first {noun} only. "
         f"Every later {noun} skips {who.verb('it', 'them')}.",
-        spotlight=units,
+        spotlight=lit,
     )
 
 
