@@ -91,7 +91,8 @@ def _one_by_one(cast: Cast, script: Script, step: Step, visits: list[Visit], maj
             acts = ("drop, copy, run" if cast.caches else "copy, run, drop") if drops else "copy, run"
             caption = f"{sentence(who.text)} {who.verb('does', 'do')} the same: {acts}."
             _stretch(script, caption, between, between[-1].end, seconds=3.0)
-        _residents(cast, script, visits, until=second.start)
+        if script.has_time_for_asides:
+            _residents(cast, script, visits, until=second.start)
         _other_route(cast, script, second)
 
 

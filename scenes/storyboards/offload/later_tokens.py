@@ -57,7 +57,7 @@ def remaining_tokens(cast: Cast, script: Script) -> None:
     same_bytes = len(set(_needed(cast, [first[0], later[-1]]))) == 1
     if same_bytes and cold > 2 * warm > 0 and first[0].dur > 1.3 * later[-1].dur:
         dimmed = Part.GPU | Part.CPU | Part.COUNTERS | Part.TEXT | Part.STRIP
-        script.hold(
+        script.aside(
             f"The first {noun} was slow: the file’s first reading took {cold / warm:.0f}× as long as a later one.",
             dimmed=dimmed,
         )
