@@ -102,9 +102,9 @@ def _toy_with(name, **options):
     return record
 
 
-def _sample_of(name, model):
+def _sample_of(name, model, **options):
     def record(path):
-        skeleton, arrangement = arranged(hub_folder(model))
+        skeleton, arrangement = arranged(hub_folder(model), **options)
         trial = Trial.of(skeleton, "translate English to German: A large model.", 4)
         with tracereel.record(path):
             start(skeleton, arrangement)
@@ -112,6 +112,12 @@ def _sample_of(name, model):
 
     record.__name__ = name
     return record
+
+
+def t5_cut_short(path):
+    """The most to explain: an encoder, a shared block, a cache, another dtype, two routes and a missing end."""
+    _sample_of("t5", "google-t5/t5-small", dtype="bfloat16", policy="farthest", gpu=72_600_000)(path)
+    path.write_bytes(b"".join(path.read_bytes().splitlines(keepends=True)[:-8]))
 
 
 def captioner(path):
@@ -235,6 +241,7 @@ OFFLOADS = {
         killed,
         awkward_module,
         captioner,
+        t5_cut_short,
         wide_names,
         accelerate,
         _toy_with("lru", policy="lru"),
@@ -282,6 +289,7 @@ _LARGE = {
     "deep",
     "killed",
     "t5",
+    "t5_cut_short",
     "resnet",
     "whisper",
     "vit",

@@ -107,6 +107,16 @@ def test_chapters_that_did_not_happen_are_skipped(recording):
         assert [chapter.name for chapter in storyboard_of(tracereel.read(recording(name))).chapters] == expected
 
 
+@pytest.mark.slow
+def test_a_run_with_much_to_explain_leaves_out_its_second_route_to_end_in_time(recording):
+    storyboard = storyboard_of(tracereel.read(recording("t5_cut_short")))
+    captions = " ".join(beat.caption for beat in storyboard.beats)
+    assert storyboard.seconds <= 150
+    assert "It has to wait" in captions
+    assert "breaks off" in captions
+    assert "Layer 8 lives on disk" not in captions
+
+
 def test_the_verdict_turns_with_the_timings(tmp_path):
     assert "computing, not copying" in captions_of(by_hand.read(tmp_path, {"run a": {"dur": 45}}))
     slow_disk = {"run a": {"dur": 1}, "stage": {"t": 101, "dur": 19}, "wait": {"t": 101, "dur": 29}}

@@ -81,7 +81,7 @@ def _one_by_one(cast: Cast, script: Script, step: Step, visits: list[Visit], maj
     _lead_in(cast, script, step, visits, first)
     _narrate(cast, script, first)
     second = next((visit for visit in major if route_of(cast, visit) != route_of(cast, first)), None)
-    if second is not None and second.start > script.now:
+    if second is not None and second.start > script.now and script.has_time_for_asides:
         between = [visit for visit in visits if script.now <= visit.start < second.start]
         if between:
             who = subject([visit.layer for visit in between if visit in major] or [between[0].layer])
@@ -91,8 +91,7 @@ def _one_by_one(cast: Cast, script: Script, step: Step, visits: list[Visit], maj
             acts = ("drop, copy, run" if cast.caches else "copy, run, drop") if drops else "copy, run"
             caption = f"{sentence(who.text)} {who.verb('does', 'do')} the same: {acts}."
             _stretch(script, caption, between, between[-1].end, seconds=3.0)
-        if script.has_time_for_asides:
-            _residents(cast, script, visits, until=second.start)
+        _residents(cast, script, visits, until=second.start)
         _other_route(cast, script, second)
 
 
