@@ -52,6 +52,7 @@ def test_a_head_in_a_stack_is_not_numbered():
     [
         (numbered(2), 0, "layer 2"),
         (numbered(0, 1, 2, 3), 4, "layers 0–3 and some small ones"),
+        (numbered(4, 5), 1, "layers 4, 5 and a small one"),
         ([Layer("wte", "embed", None, []), *numbered(0, 1, 2, 6, 7)], 0, "layers 0–2, 6, 7 and “embed”"),
         (numbered(*range(0, 12, 2)), 4, "10 layers"),
     ],

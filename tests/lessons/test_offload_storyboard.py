@@ -6,6 +6,7 @@ import tracereel
 from scenes.publishing.programme import Programme, webvtt
 from scenes.storyboards.offload import offload_storyboard
 from scenes.storyboards.offload.cast import Cast
+from scenes.widgets.offload.bookends import figures, time_split
 from scenes.widgets.offload.cells import cells_of
 from scenes.widgets.offload.glosses import halves
 from tests.trace import by_hand
@@ -39,7 +40,7 @@ def captions_of(trace):
             ["cache", "unused for the longest", "dropped before its next turn"],
             ["slot is kept", "simply dropped"],
         ),
-        ("farthest", ["farthest off", "keeps some layers"], ["unused for"]),
+        ("farthest", ["farthest off", "keeps some layers", "A later token copies"], ["unused for"]),
         ("prefetched", ["already being copied", "Prefetch hid"], ["It has to wait"]),
         ("on_demand", ["It has to wait"], ["Prefetch", "cache"]),
         ("awkward_module", ["originals of the weights lie in CPU RAM"], ["disk", "skeleton"]),
@@ -115,6 +116,26 @@ def test_a_run_with_much_to_explain_leaves_out_its_second_route_to_end_in_time(r
     assert "It has to wait" in captions
     assert "breaks off" in captions
     assert "Layer 8 lives on disk" not in captions
+
+
+@pytest.mark.slow
+def test_a_sliver_that_is_dropped_to_make_room_is_mentioned(recording):
+    assert "layers 4, 5 and a small one are dropped" in captions_of(tracereel.read(recording("t5_cut_short")))
+
+
+@pytest.mark.parametrize(("name", "averaged"), [("toy", False), ("prefetched", False), ("lru", True), ("t5", True)])
+def test_the_verdict_calls_its_bytes_an_average_where_passes_differ(recording, name, averaged):
+    meanings = [shape.text for shape in figures(Cast(tracereel.read(recording(name)).run()), 1).values()]
+    assert any("on average" in text for text in meanings) == averaged
+
+
+@pytest.mark.parametrize(("waited", "other"), [(20, None), (29, "9 ns")])
+def test_the_parts_of_the_waiting_add_up_to_it(tmp_path, waited, other):
+    changes = {"run a": {"dur": 1}, "wait": {"t": 130 - waited, "dur": waited}}
+    picture = time_split(Cast(by_hand.read(tmp_path, changes).run()), 1)
+    last = picture["split", "Other waiting" if other else "CPU → GPU"]
+    assert last.right == pytest.approx(picture["split", "Waiting"].right)
+    assert getattr(picture.get(("split", "Other waiting", "value")), "text", None) == other
 
 
 def test_the_verdict_turns_with_the_timings(tmp_path):

@@ -1,5 +1,6 @@
 """The layers, units and tiers of one run, as the lesson sees them."""
 
+from bisect import bisect_right
 from collections.abc import Iterable
 
 from scenes.storyboards.offload.naming import Layer, Subject, labelled, subject
@@ -62,6 +63,8 @@ class Cast:
         self.homes = {unit: row for row, tier in self.tiers.items() for unit in tier.units}
         self.shared = [unit for unit, users in self.users.items() if len(users) > 1]
         self.first_pass_only = self._needed_only_at_first()
+        self.bytes_needed = self._bytes_needed()
+        self.passes_differ = bool(self.first_pass_only) or len(set(self.bytes_needed)) > 1
         self.encoder = self._encoder()
         has_tower = self.reads_text and self.encoder and not self.answers
         self.encoded = "its part of the input" if has_tower else "the input"
@@ -102,13 +105,13 @@ class Cast:
         names = {layer.name for unit in units for layer in self.users[unit]}
         return [layer for layer in self.layers if layer.name in names]
 
-    def who(self, units: Iterable[str]) -> Subject:
+    def who(self, units: Iterable[str], every_one: bool = False) -> Subject:
         """The layers of these units. Slivers have no label in the tiers, so only those with a number are listed."""
         units = list(units)
         layers, large = self.layers_of(units), self.layers_of(self.major(units))
         spoken = [layer for layer in layers if layer.number is not None or layer in large]
         slivers = len(layers) - len(spoken)
-        return subject(spoken, slivers if slivers > _MOST_PASSED_OVER else 0)
+        return subject(spoken, slivers if every_one or slivers > _MOST_PASSED_OVER else 0)
 
     def _needed_only_at_first(self) -> set[str]:
         """Units that no later pass uses, as an encoder's."""
@@ -118,6 +121,19 @@ class Cast:
         first = {unit for compute in self.computes if step.t <= compute.t < step.end for unit in compute.units}
         later = {unit for compute in self.computes if compute.t >= step.end for unit in compute.units}
         return first - later
+
+    def _bytes_needed(self) -> list[int]:
+        """Brought in for each pass. Copies made ahead cross the passes' edges, so they count where they are used."""
+        starts, fast = [step.t for step in self.steps], self.tiers["gpu"].name
+        needed, waiting = [0] * len(starts), dict[str, int]()
+        for event in self.run.events:
+            if isinstance(event, Transfer) and event.dst == fast and event.reason != "place":
+                waiting[event.unit] = event.bytes
+            elif isinstance(event, Compute):
+                arrived = sum(waiting.pop(unit, 0) for unit in event.units)
+                if (index := bisect_right(starts, event.t) - 1) >= 0 and event.t < self.steps[index].end:
+                    needed[index] += arrived
+        return needed
 
     def _encoder(self) -> list[Layer]:
         """Its layers, if this run shows what sets them apart: they ran for the first token, and for no later one."""

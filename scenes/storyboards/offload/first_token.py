@@ -164,7 +164,7 @@ def _lead_in(cast: Cast, script: Script, step: Step, visits: list[Visit], first:
         spotlight=frozenset(transfer.unit for transfer in first.transfers),
     )
     if victims and cast.caches:
-        who = cast.who(victim.unit for victim in victims)
+        who = cast.who((victim.unit for victim in victims), every_one=True)
         later = {unit for compute in cast.computes if compute.t > stall for unit in compute.units}
         is_done = all(victim.unit in cast.first_pass_only - later for victim in victims)
         why = (

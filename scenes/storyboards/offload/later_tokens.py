@@ -1,11 +1,8 @@
 """The chapter in which all passes after the first go by as a time-lapse."""
 
-from bisect import bisect_right
-
 from scenes.storyboards.offload.cast import Cast
 from scenes.storyboards.offload.shots import Part, Script
 from scenes.storyboards.words import sentence
-from simulator.trace.events import Compute, Step, Transfer
 from simulator.trace.quantities import format_bytes
 from simulator.trace.replay import Replay, Totals
 
@@ -13,31 +10,16 @@ _STARTLING = 5  # how many times slower a first reading is before it calls for a
 
 
 def _repetition(cast: Cast) -> str:
-    noun, later = cast.summary.step_noun, cast.steps[1:]
-    # Copies made ahead cross the steps' edges, so they are counted by the layer that they are for.
-    needed = _needed(cast, later)
+    noun, needed = cast.summary.step_noun, cast.bytes_needed[1:]
     each = format_bytes(sum(needed) / len(needed))
     if not any(needed):
         return f"No later {noun} needs a copy."
     if not cast.caches:
         amount = f"the same {each}" if len(set(needed)) == 1 else f"on average {each}"
-        return f"Every {'later ' * bool(cast.first_pass_only)}{noun} brings in {amount} again."
+        return f"Every {'later ' * cast.passes_differ}{noun} brings in {amount} again."
     if cast.policy == "lru" and min(needed) >= 0.9 * cast.summary.model_bytes:
         return f"Each layer is dropped before its next turn, so every later {noun} copies {each}."
-    return f"The cache keeps some layers for their next turn. A {noun} copies {each} on average."
-
-
-def _needed(cast: Cast, steps: list[Step]) -> list[int]:
-    starts, fast = [step.t for step in steps], cast.tiers["gpu"].name
-    needed, waiting = [0] * len(steps), dict[str, int]()
-    for event in cast.run.events:
-        if isinstance(event, Transfer) and event.dst == fast and event.reason != "place":
-            waiting[event.unit] = event.bytes
-        elif isinstance(event, Compute):
-            arrived = sum(waiting.pop(unit, 0) for unit in event.units)
-            if (index := bisect_right(starts, event.t) - 1) >= 0 and event.t < steps[index].end:
-                needed[index] += arrived
-    return needed
+    return f"The cache keeps some layers for their next turn. A later {noun} copies {each} on average."
 
 
 def remaining_tokens(cast: Cast, script: Script) -> None:
@@ -54,7 +36,7 @@ def remaining_tokens(cast: Cast, script: Script) -> None:
     seconds = min(9.0, 3.0 + len(later))
     script.play(caption, end, script.slowdown_for(end, seconds), lapse=True)
     cold, warm = (_disk_time(cast, replay.between(step.t, step.end)) for step in (first[0], later[-1]))
-    same_bytes = len(set(_needed(cast, [first[0], later[-1]]))) == 1
+    same_bytes = cast.bytes_needed[0] == cast.bytes_needed[-1]
     if same_bytes and cold > 2 * warm > 0 and first[0].dur > 1.3 * later[-1].dur:
         dimmed = Part.GPU | Part.CPU | Part.COUNTERS | Part.TEXT | Part.STRIP
         script.aside(

@@ -55,7 +55,8 @@ def subject(layers: list[Layer], small_ones: int = 0) -> Subject:
     if ranges:
         ranges[0] = f"layer{'s' * (len(numbers) > 1)} {ranges[0]}"
     items = ranges + [f"“{layer.label}”" for layer in layers if layer.number is None]
-    text, count = listed(items + ["some small ones"] * bool(small_ones), _MOST_LISTED + 1), len(layers) + small_ones
+    unnamed = ["a small one" if small_ones == 1 else "some small ones"] * bool(small_ones)
+    text, count = listed(items + unnamed, _MOST_LISTED + 1), len(layers) + small_ones
     is_short = 0 < len(items) <= _MOST_LISTED and len(text) <= _LONGEST_SUBJECT
     return Subject(text if is_short else counted(count, "layer"), count != 1, layers)
 

@@ -14,6 +14,8 @@ from simulator.trace.quantities import format_bytes, format_share, format_time
 
 _MODEL_TOP, _GPU_TOP, _BAR_HEIGHT = 290, 540, 150
 _SPLIT_TOP, _SPLIT_HEIGHT, _SPLIT_PITCH = 530, 50, 66
+_NOTICEABLE = 0.05  # of the waiting: with less unexplained, its parts add up to the eye
+_OTHER_WAITING = "Other waiting"
 
 
 def _opening_scale(cast: Cast) -> float:
@@ -76,7 +78,7 @@ def figures(cast: Cast, progress: float) -> Picture:
         (
             "per step",
             summary.per_step(summary.totals.loaded),
-            f"{cast.copied} to {cast.fast} per {noun}{', on average' * bool(cast.first_pass_only)}",
+            f"{cast.copied} to {cast.fast} per {noun}{', on average' * cast.passes_differ}",
             theme.TRANSIT,
         ),
         ("back", summary.per_step(summary.totals.copied_back), f"copied back from {cast.fast}", theme.TEXT),
@@ -103,24 +105,27 @@ def time_split(cast: Cast, progress: float) -> Picture:
     scale = (RIGHT - LEFT - 330) / max(1, totals.computing, totals.waiting, rest, *(time for _, time in routes))
     rows = [("Computing", totals.computing, theme.COMPUTING), ("Waiting", totals.waiting, theme.WAITING)]
     rows += [(route_name(cast, route), time, theme.TRANSIT) for route, time in routes]
+    unexplained = totals.waiting - sum(time for _, time in routes)
+    if routes and not cast.prefetches and unexplained > _NOTICEABLE * totals.waiting:
+        rows.append((_OTHER_WAITING, unexplained, theme.WAITING))
     rows.append(("Between layers", rest, theme.OUTLINE))
     left, y, offset = LEFT + 30, float(_SPLIT_TOP), 0.0
     for name, time, color in rows:
-        is_route = color == theme.TRANSIT
+        is_part = color == theme.TRANSIT or name == _OTHER_WAITING
         box = Box(
-            left + offset * is_route, y, time * scale * ease(progress), _SPLIT_HEIGHT - 14 * is_route, color, radius=4
+            left + offset * is_part, y, time * scale * ease(progress), _SPLIT_HEIGHT - 14 * is_part, color, radius=4
         )
         value = format_time(summary.per_step(time))
-        if not is_route:
+        if not is_part:
             value += f"  ·  {format_share(time / max(1, totals.stepping))}"
-        size, tone = (Type.LABEL, theme.MUTED) if is_route else (Type.HEADING, theme.TEXT)
+        size, tone = (Type.LABEL, theme.MUTED) if is_part else (Type.HEADING, theme.TEXT)
         if color == theme.WAITING:
             picture |= hatched(("split", name), replace(box, stroke=color if time else None), color)
         else:
             picture["split", name] = box
-        picture["split", name, "name"] = Label(name, MARGIN + 24 * is_route, box.centre[1], size, tone)
-        picture["split", name, "value"] = Label(value, box.right + 18, box.centre[1], size, tone, bold=not is_route)
-        y += _SPLIT_PITCH - 18 * is_route
+        picture["split", name, "name"] = Label(name, MARGIN + 24 * is_part, box.centre[1], size, tone)
+        picture["split", name, "value"] = Label(value, box.right + 18, box.centre[1], size, tone, bold=not is_part)
+        y += _SPLIT_PITCH - 18 * is_part
         # Copies that do not overlap are the parts of the wait, so they stand end to end beneath it.
-        offset += box.width if is_route and sum(totals.routes.values()) <= totals.waiting else 0
+        offset += box.width if is_part and sum(totals.routes.values()) <= totals.waiting else 0
     return picture
