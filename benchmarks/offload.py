@@ -116,7 +116,7 @@ def overlap(run: Run) -> tuple[float, float, float]:
     """Milliseconds per token: in all, copying to the GPU, and computing (with all the work between layers)."""
     steps = run.select(events.Step)
     totals = Replay(run).between(steps[0].t, steps[-1].end)
-    whole, copying = steps[-1].end - steps[0].t, sum(time for (_, dst), time in totals.routes.items() if dst == "gpu")
+    whole, copying = steps[-1].end - steps[0].t, totals.copying_into("gpu")
     return whole / len(steps) / 1e6, copying / len(steps) / 1e6, (whole - totals.waiting) / len(steps) / 1e6
 
 

@@ -46,6 +46,13 @@ class Totals:
     def loaded(self) -> int:
         return self.copied + self.mapped
 
+    @property
+    def between_layers(self) -> int:
+        return max(0, self.stepping - self.computing - self.waiting)
+
+    def copying_into(self, *tiers: str) -> int:
+        return sum(time for (_, target), time in self.routes.items() if target in tiers)
+
     def __add__(self, other: "Totals") -> "Totals":
         return self._combine(other, 1)
 

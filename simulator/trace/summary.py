@@ -3,11 +3,13 @@
 from dataclasses import dataclass
 
 from simulator.trace.events import Step
-from simulator.trace.quantities import format_bytes, printable
-from simulator.trace.replay import Totals, final_state
+from simulator.trace.quantities import format_bytes, format_time, printable
+from simulator.trace.replay import Replay, Totals, final_state
 from simulator.trace.trace import Run
 
 FASTEST_FIRST = ("gpu", "cpu", "disk")
+# A first pass is slow if it lifts the average this far above that of the later ones.
+_SWAYED = 1.25
 
 
 @dataclass(frozen=True)
@@ -31,9 +33,26 @@ class OffloadSummary:
     prompt: str
     tokens: list[str]
     step_noun: str  # "token" if every pass made one
+    later: Totals  # over the steps after the first
 
     def per_step(self, total: int) -> float:
         return total / self.steps if self.steps else 0.0
+
+    @property
+    def later_time(self) -> float:
+        """Nanoseconds of an average pass after the first, or of the only one."""
+        return self.later.stepping / (self.steps - 1) if self.steps > 1 else self.totals.stepping
+
+    @property
+    def starts_slowly(self) -> bool:
+        """The first pass reads the prompt and warms up the kernels, which can swamp the averages of a short run."""
+        return self.per_step(self.totals.stepping) > _SWAYED * self.later_time
+
+    @property
+    def first_against_later(self) -> str:
+        first, later = format_time(self.totals.stepping - self.later.stepping), format_time(self.later_time)
+        rest = f"the second {later}" if self.steps == 2 else f"the later ones {later} on average"
+        return f"The first {self.step_noun} took {first}, and {rest}."
 
 
 def summarise_offload(run: Run) -> OffloadSummary:
@@ -61,7 +80,8 @@ def summarise_offload(run: Run) -> OffloadSummary:
     # A run that was stopped may not have got to naming its last token.
     named = steps if run.status == "ok" else steps[:-1]
     noun = "token" if state.tokens and all(step.token is not None for step in named) else "pass"
-    return OffloadSummary(model_bytes, tiers, len(steps), state.in_steps, state.prompt, state.tokens, noun)
+    later = state.in_steps - Replay(run).between(steps[0].t, steps[0].end) if len(steps) > 1 else Totals()
+    return OffloadSummary(model_bytes, tiers, len(steps), state.in_steps, state.prompt, state.tokens, noun, later)
 
 
 def run_conditions(run: Run) -> list[str]:

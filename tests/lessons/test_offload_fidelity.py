@@ -169,3 +169,9 @@ def test_a_canvas_that_leaves_an_evicted_block_on_screen_is_caught(recording):
     scene.canvas.present = show_without_removing
     with pytest.raises(AssertionError, match="the units in gpu"):
         check_fidelity(scene, run)
+
+
+def test_a_cache_keeps_its_name_once_it_is_full(recording):
+    scene = Offload(tracereel.read(recording("lru")).run())
+    screens = [screen for beat, _, screen in moments(scene, shares=()) if Part.TEXT in beat.shot.parts]
+    assert {screen.text("slot", "gpu", "label") for screen in screens} == {"cache"}

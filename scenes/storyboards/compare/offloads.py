@@ -62,7 +62,7 @@ def offloads_storyboard(comparison: Comparison, casts: list[Cast]) -> Storyboard
     closing = [
         Beat(comparison.result, Shot("figures", whole), 1.0, read_first=False),
         Beat(comparison.cause, Shot("split", whole), 1.2, read_first=False),
-        *(Beat(remark, Shot("split", whole)) for remark in (comparison.price, comparison.caveat) if remark),
+        *(Beat(remark, Shot("split", whole)) for remark in comparison.remarks),
         Beat(answer, Shot("split", whole, focus=winner)),
     ]
     chapters = [

@@ -4,6 +4,7 @@ from scenes.storyboards.offload.cast import Cast
 from scenes.storyboards.offload.shots import Part, Script
 from scenes.storyboards.words import ENDINGS
 from simulator.trace.quantities import counted, format_bytes, format_share
+from simulator.trace.replay import Totals
 
 
 def verdict(cast: Cast, script: Script) -> None:
@@ -33,18 +34,33 @@ def _price(cast: Cast, script: Script) -> None:
     script.hold(
         f"The price is time: {format_share(totals.waiting_share)} of it went to waiting for weights.", motion=1.2
     )
-    to_gpu = sum(time for (_, target), time in totals.routes.items() if cast.kind(target) == "gpu")
+    to_gpu = totals.copying_into(cast.tiers["gpu"].name)
     if cast.prefetches and to_gpu > totals.waiting:
         script.hold(f"Prefetch hid {format_share(1 - totals.waiting / to_gpu)} of the copying time behind other work.")
-    if max(totals.waiting, to_gpu * cast.prefetches) > totals.computing and totals.routes:
-        script.hold(f"What held this run back most was {'mapping' if cast.maps else 'copying'}{_from_where(cast)}.")
-    elif cast.maps:
-        script.hold("Most of the time went to computing, which includes reading the mapped files.")
-    else:
-        script.hold("What held this run back most was still computing, not copying.")
+    script.hold(_bottleneck(cast))
 
 
-def _from_where(cast: Cast) -> str:
-    routes = cast.summary.totals.routes
-    (source, _), _ = routes.most_common(1)[0]
-    return f", {'above all ' * (len(routes) > 1)}from {cast.phrase(cast.kind(source))}"
+def _bottleneck(cast: Cast) -> str:
+    summary = cast.summary
+    copy_bound = _is_copy_bound(cast, summary.totals)
+    computing = "computing, which includes reading the mapped files" if cast.maps else "computing, not copying"
+    # Warming up must not decide what the lesson blames.
+    if summary.starts_slowly and _is_copy_bound(cast, summary.later) != copy_bound:
+        later_cost = computing if copy_bound else _copying(cast, summary.later)
+        return f"After the first {summary.step_noun}, the main cost was {later_cost}."
+    if copy_bound:
+        return f"What held this run back most was {_copying(cast, summary.totals)}."
+    if cast.maps:
+        return f"Most of the time went to {computing}."
+    return f"What held this run back most was still {computing}."
+
+
+def _is_copy_bound(cast: Cast, totals: Totals) -> bool:
+    copying = totals.copying_into(cast.tiers["gpu"].name) * cast.prefetches
+    return max(totals.waiting, copying) > totals.computing and bool(totals.routes)
+
+
+def _copying(cast: Cast, totals: Totals) -> str:
+    (source, _), _ = totals.routes.most_common(1)[0]
+    above_all = "above all " * (len(totals.routes) > 1)
+    return f"{'mapping' if cast.maps else 'copying'}, {above_all}from {cast.phrase(cast.kind(source))}"

@@ -26,6 +26,7 @@ from simulator.trace.trace import Run
 
 _TOPS = (150, 528)
 _BAR_ROOM, _FIGURES_LEFT = 800, 1200
+_CACHE_NAME_ROOM = 70  # A cache is named from the side, and its name must not read as part of the figures.
 _SHARES = {"computing": theme.COMPUTING, "waiting": theme.WAITING, "between layers": theme.OUTLINE}
 
 
@@ -34,7 +35,8 @@ class OffloadsStage:
         self.comparison = Comparison(first, second)
         self.casts = casts = [Cast(first), Cast(second)]
         self.storyboard = offloads_storyboard(self.comparison, casts)
-        scale = _BAR_ROOM / max(1, *(Floor(cast).drawn_bytes(cast.tiers["gpu"]) for cast in casts))
+        room = _BAR_ROOM - _CACHE_NAME_ROOM * any(cast.caches for cast in casts)
+        scale = room / max(1, *(Floor(cast).drawn_bytes(cast.tiers["gpu"]) for cast in casts))
         self.floors = [Floor(cast, scale) for cast in casts]
         self._replays = [Replay(first), Replay(second)]
         self._timeline = functools.cache(self._timeline_of)

@@ -94,14 +94,17 @@ def time_split(cast: Cast, progress: float) -> Picture:
     """An average pass, as bars on one scale."""
     summary, totals = cast.summary, cast.summary.totals
     routes = sorted(totals.routes.most_common(3), key=lambda item: cast.kind(item[0][0]) != "disk")
-    rest = max(0, totals.stepping - totals.computing - totals.waiting)
+    rest = totals.between_layers
     heading = (
         f"Where the time went: {format_time(summary.per_step(totals.stepping))} per {summary.step_noun}, on average"
     )
-    picture: Picture = {("split",): Label(heading, MARGIN, _SPLIT_TOP - 56, Type.HEADING + 4, bold=True)}
+    top = _SPLIT_TOP - 56 - 36 * summary.starts_slowly
+    picture: Picture = {("split",): Label(heading, MARGIN, top, Type.HEADING + 4, bold=True)}
+    if summary.starts_slowly:
+        picture["split", "start"] = Label(summary.first_against_later, MARGIN, top + 46, Type.LABEL, theme.MUTED)
     if cast.tiers["gpu"].emulated:
         caveat = "measured with the GPU emulated in RAM"
-        picture["split", "caveat"] = Label(caveat, RIGHT, _SPLIT_TOP - 54, Type.LABEL, theme.MUTED, align=1)
+        picture["split", "caveat"] = Label(caveat, RIGHT, top + 2, Type.LABEL, theme.MUTED, align=1)
     scale = (RIGHT - LEFT - 330) / max(1, totals.computing, totals.waiting, rest, *(time for _, time in routes))
     rows = [("Computing", totals.computing, theme.COMPUTING), ("Waiting", totals.waiting, theme.WAITING)]
     rows += [(route_name(cast, route), time, theme.TRANSIT) for route, time in routes]

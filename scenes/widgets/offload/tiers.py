@@ -107,11 +107,11 @@ def _slot(cast: Cast, floor: Floor, kind: str, state: State, shot: Shot, passing
     roomy = width_of(word, Type.SMALL) + 16 <= box.width
     if roomy and not passing and not racing:
         picture["slot", kind, "label"] = Label(word, *box.centre, color=color, align=0.5, bold=spotlit, z=0)
-    elif not roomy:
-        # A narrow slot is named from the side, and so is a visitor that is too narrow for its own label.
+    elif not roomy or word == "cache":
+        # Named from the side: a cache, which stays full, a narrow slot, and a visitor too narrow for its own label.
         x, y = floor.shelves[kind][0].room.right + PADDING, box.centre[1]
         picture["slot", kind, "arrow"] = Line(((x + 22, y), (box.right + 5, y)), color, arrow=True, z=2)
         picture["slot", kind, "label"] = Label(word, x + 30, y, color=color, bold=spotlit)
-        if passing and (number := cast.number(passing[0].unit)) is not None:
+        if passing and not roomy and (number := cast.number(passing[0].unit)) is not None:
             picture["slot", kind, "visitor"] = Label(f": {number}", x + 31 + width_of(word, Type.SMALL), y, bold=True)
     return picture

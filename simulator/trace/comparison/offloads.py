@@ -22,13 +22,12 @@ class Side:
     def times(self) -> dict[str, float]:
         """Nanoseconds of an average pass."""
         totals = self.summary.totals
-        between = totals.stepping - totals.computing - totals.waiting
         return {
             name: self.summary.per_step(time)
             for name, time in (
                 ("computing", totals.computing),
                 ("waiting", totals.waiting),
-                ("between layers", between),
+                ("between layers", totals.between_layers),
             )
         }
 
@@ -42,10 +41,7 @@ class Side:
 
     @property
     def copying(self) -> float:
-        routes = self.summary.totals.routes
-        return self.summary.per_step(
-            sum(time for (_, target), time in routes.items() if target in self.run.compute_tiers)
-        )
+        return self.summary.per_step(self.summary.totals.copying_into(*self.run.compute_tiers))
 
 
 class Comparison:
@@ -125,6 +121,10 @@ class Comparison:
         return reason, f"It waits less, {waits}, because {reason}: {amounts}."
 
     @property
+    def remarks(self) -> list[str]:
+        return list(filter(None, [self.price, self.caveat, self.slow_start]))
+
+    @property
     def price(self) -> str | None:
         lost = self.faster.times["computing"] - self.slower.times["computing"]
         if self.is_a_tie or lost < 0.15 * (self.slower.time - self.faster.time):
@@ -142,6 +142,15 @@ class Comparison:
         if (first.prompt, first.steps) != (second.prompt, second.steps):
             return f"The runs differ in input or length, which also affects the time per {self.noun}."
         return None
+
+    @property
+    def slow_start(self) -> str | None:
+        if not any(side.summary.starts_slowly for side in self.sides) or any(s.summary.steps < 2 for s in self.sides):
+            return None
+        times = " and ".join(
+            f"{format_time(side.summary.later_time)} for “{side.name}”" for side in (self.faster, self.slower)
+        )
+        return f"A slow first {self.noun} sways these averages. Later ones took {times}."
 
 
 def _traits(run: Run) -> dict[str, str]:

@@ -25,7 +25,7 @@ def _offloads(first: Run, second: Run) -> Report:
         f"Loaded per {noun}": [format_bytes(side.loaded) for side in sides],
         "Peak where it computes": [format_bytes(side.summary.tiers[0].peak_bytes) for side in sides],
     }
-    verdict = list(filter(None, [comparison.result, comparison.cause, comparison.price, comparison.caveat]))
+    verdict = [comparison.result, comparison.cause, *comparison.remarks]
     return [side.name for side in sides], rows, [offload_figures(side.run) for side in sides], verdict
 
 

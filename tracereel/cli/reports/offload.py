@@ -58,6 +58,8 @@ def print_offload(run: Run) -> None:
             say(f"Prompt     {printable(summary.prompt, 200)}")
         say(f"Generated  {printable(''.join(summary.tokens), 1000).lstrip()}")
     say(f"Time       {counted(summary.steps, noun)}, {format_time(summary.per_step(totals.stepping))} per {noun}")
+    if summary.starts_slowly:
+        say(f"           {summary.first_against_later}", "dim")
     copied, back = (format_bytes(summary.per_step(size)) for size in (totals.copied, totals.copied_back))
     target = "the GPU" if any(tier.kind == "gpu" for tier in summary.tiers) else "CPU RAM, where it computes"
     say(f"Copied     {copied} per {noun} to {target}, {back} back")

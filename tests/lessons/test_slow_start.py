@@ -1,0 +1,56 @@
+"""A first pass that warms up must not pass for a typical one."""
+
+import pytest
+
+from scenes.storyboards.offload.cast import Cast
+from scenes.widgets.offload.bookends import time_split
+from simulator.trace.comparison.offloads import Comparison
+from tests.lessons.test_offload_storyboard import captions_of
+from tests.trace import by_hand
+
+PASS = ("run a", "stage", "fetch", "unstage", "wait", "run b", "drop", "step", "stepped")
+
+
+def two_passes(folder, extra_compute=(0, 0), extra_waiting=(0, 0)):
+    """Each pass takes 50 ns, of which it computes for 15 and waits for 20, plus its extras."""
+    events, changes, start = by_hand.events(), dict.fromkeys((*PASS, "end")), 0
+    for index, (compute, waiting) in enumerate(zip(extra_compute, extra_waiting, strict=True)):
+        longer = {"run a": compute - 5, "stage": waiting, "wait": waiting, "step": compute + waiting}
+        for name in PASS:
+            delay = 0 if name in ("run a", "step") else compute + waiting * (name not in ("stage", "wait"))
+            event = events[name] | {"t": events[name]["t"] + start + delay}
+            if name in longer:
+                event["dur"] += longer[name]
+            changes[f"{name} {index}"] = event | ({"index": index} if name == "step" else {})
+        start += 100 + compute + waiting
+    changes["over"] = events["end"] | {"t": 170 + start}
+    return by_hand.read(folder, changes)
+
+
+@pytest.mark.parametrize(
+    ("compute", "waiting", "blame"),
+    [
+        ((300, 0), (0, 0), "After the first token, the main cost was copying, above all from disk."),
+        ((10, 10), (300, 0), "After the first token, the main cost was computing, not copying."),
+        ((300, 10), (0, 0), "What held this run back most was still computing, not copying."),
+        ((20, 0), (0, 0), "What held this run back most was still computing, not copying."),
+    ],
+)
+def test_a_slow_first_pass_does_not_decide_the_blame(tmp_path, compute, waiting, blame):
+    assert blame in captions_of(two_passes(tmp_path, compute, waiting))
+
+
+@pytest.mark.parametrize(("extra", "note"), [(20, None), (300, "The first token took 350 ns, and the second 50 ns.")])
+def test_the_verdict_and_inspect_set_a_slow_first_pass_apart(tmp_path, cli, extra, note):
+    picture = time_split(Cast(two_passes(tmp_path, (extra, 0)).run()), 1)
+    assert getattr(picture.get(("split", "start")), "text", None) == note
+    lines = [line.strip() for line in cli("inspect", tmp_path / "run.jsonl").stdout.splitlines()]
+    assert [line for line in lines if line.startswith("The first")] == [note] * bool(note)
+
+
+def test_a_comparison_gives_the_later_times_where_the_first_pass_picks_the_winner(tmp_path):
+    cold, steady = (two_passes(tmp_path, extra).run() for extra in ((300, 0), (40, 40)))
+    comparison = Comparison(cold, steady)
+    assert comparison.faster.run is steady
+    assert f"90 ns for “{comparison.faster.name}” and 50 ns for “{comparison.slower.name}”" in comparison.remarks[-1]
+    assert Comparison(steady, steady).remarks == []
