@@ -4,8 +4,9 @@ import pytest
 
 import tracereel
 from scenes.compare import Compare
+from scenes.widgets import theme
 from simulator.trace.comparison.offloads import Comparison
-from simulator.trace.events import Wait
+from simulator.trace.events import Transfer, Wait
 from simulator.trace.quantities import format_bytes, format_time
 from simulator.trace.replay import Replay
 from tests.commands import assert_bad_input
@@ -39,6 +40,11 @@ def test_both_runs_share_one_clock_and_one_scale_and_show_their_traces(recording
             )
             assert screen.text(side, "figure", "loaded") == format_bytes(totals.loaded)
             assert screen.text(side, "figure", "waiting") == format_time(clipped(run.select(Wait), start, now))
+            if not screen.text(side, "note"):
+                copies = [bar for bar in screen.named(side, "bar") if bar.is_filled(theme.TRANSIT)]
+                assert sum(bar.width for bar in copies) == pytest.approx(
+                    lane.width * clipped(run.select(Transfer), start, now) / shot.length, abs=0.01
+                ), "every copy is on the chart, whatever its route"
             if progress is None or not shot.lapse:
                 state, (tier,), blocks = Replay(run).at(now), run.compute_tiers, screen.named(side, "block")
                 assert {unit for block in blocks for unit in block.key[-1]} == {
@@ -79,3 +85,10 @@ def test_runs_that_cannot_be_compared_say_why(cli, recording, command, other, wh
     result = cli(command, recording("toy"), recording(other))
     result.stderr = result.stderr.partition("error:")[1] + result.stderr.partition("error:")[2]
     assert_bad_input(result, "cannot be compared", why)
+
+
+@pytest.mark.parametrize(("names", "averaged"), [(PAIRS[0], False), (PAIRS[1], True)])
+def test_bytes_per_token_are_called_an_average_where_tokens_differ(recording, manim_config, names, averaged):
+    scene = Compare(*(tracereel.read(recording(name)).run() for name in names))
+    screen = next(screen for beat, _, screen in moments(scene) if beat.shot.stage == "figures")
+    assert "copied per token" + ", on average" * averaged in [seen.text for seen in screen.texts]

@@ -175,3 +175,30 @@ def test_a_cache_keeps_its_name_once_it_is_full(recording):
     scene = Offload(tracereel.read(recording("lru")).run())
     screens = [screen for beat, _, screen in moments(scene, shares=()) if Part.TEXT in beat.shot.parts]
     assert {screen.text("slot", "gpu", "label") for screen in screens} == {"cache"}
+
+
+@pytest.mark.parametrize(
+    "name", ["lru", "farthest", "cached_ahead", pytest.param("t5_cut_short", marks=pytest.mark.slow)]
+)
+def test_a_time_lapse_shows_the_layers_that_the_cache_keeps(recording, name):
+    run = tracereel.read(recording(name)).run()
+    scene, replay, kept = Offload(run), Replay(run), []
+    for beat, progress, screen in moments(scene, shares=(0.25, 0.75)):
+        shot = beat.shot
+        if progress is None or not shot.lapse or shot.start < run.select(Step)[0].end:
+            continue
+        dropped = {e.unit for e in run.select(Evict) if e.tier == "gpu" and shot.start < e.t <= shot.end}
+        staying = {unit for unit, copy in replay.at(shot.start).held["gpu"].items() if copy.usable} - dropped
+        state, blocks = replay.at(shot.time(progress)), screen.named("block", "gpu")
+        shown = {unit for block in blocks for unit in block.key[-1]}
+        assert staying <= shown <= {unit for unit in state.held["gpu"] if state.usable(unit, "gpu")}
+        kept.append(shown)
+        assert all(block.is_filled(theme.RESIDENT) for block in blocks)
+        lit = [seen for seen in screen.named("flow", "gpu") if seen.is_filled(theme.TRANSIT)]
+        assert lit
+        assert not any(seen.contains(*b.centre) for seen in lit for b in blocks if staying.issuperset(b.key[-1]))
+        for cell in screen.named("cell"):
+            if isinstance(cell.key[1], tuple) and all(shown.issuperset(run.modules[m].units) for m in cell.key[1]):
+                assert cell.is_filled(theme.RESIDENT)
+    assert kept
+    assert any(kept) or name == "lru"

@@ -13,6 +13,7 @@ from scenes.widgets.key import Meaning, figure, key, row_title
 from scenes.widgets.offload import bookends, traffic
 from scenes.widgets.offload.charts import COMPUTE_LANE, offload_timeline, route_name
 from scenes.widgets.offload.floor import ROW_TOPS, Floor
+from scenes.widgets.offload.lapse import Lapse
 from scenes.widgets.offload.tiers import tier_row
 from scenes.widgets.shapes import Box, Label, Picture, dimmed, ease, faded, hatched, moved, ring, within
 from scenes.widgets.theme import LEFT, MARGIN, RIGHT, Type
@@ -40,6 +41,7 @@ class OffloadsStage:
         self.floors = [Floor(cast, scale) for cast in casts]
         self._replays = [Replay(first), Replay(second)]
         self._timeline = functools.cache(self._timeline_of)
+        self._lapse = functools.cache(lambda side, start, end: Lapse(casts[side], self.floors[side], start, end))
         self._totals_at = functools.cache(lambda side, t: Replay(casts[side].run).between(0, t))
 
     def draw(self, beat: Beat[Shot], elapsed: float) -> Picture:
@@ -97,12 +99,12 @@ class OffloadsStage:
         cast, floor, (start, end) = self.casts[side], self.floors[side], shot.windows[side]
         now = min(start + shot.time(progress), end)
         state = self._replays[side].at(now)
-        racing = shot.lapse and 0 < progress < 1 and now < end
-        row = tier_row(cast, floor, "gpu", state, OffloadShot(Part.TEXT), racing)
+        lapse = self._lapse(side, start, end) if shot.lapse and 0 < progress < 1 and now < end else None
+        row = tier_row(cast, floor, "gpu", state, OffloadShot(Part.TEXT), lapse)
         fast = cast.tiers["gpu"]
-        if racing and cast.streams:
-            row |= traffic.busy_slot(cast, floor, "gpu", list({t.unit: 0 for t in cast.streams if t.dst == fast.name}))
-        for transfer in () if racing else state.transfers:
+        if lapse:
+            row |= traffic.busy_slot(cast, lapse, "gpu")
+        for transfer in () if lapse else state.transfers:
             if transfer.dst == fast.name:
                 row |= traffic.copy_growing(cast, floor, state, transfer)
         picture = moved(row, 0, top + 50 - ROW_TOPS["gpu"])
@@ -142,22 +144,21 @@ class OffloadsStage:
     def _timeline_of(self, side: int, start: int, end: int, length: int) -> tuple[Timeline, str | None]:
         cast = self.casts[side]
         timeline, note = offload_timeline(cast, start, end)
-        lane = "Mapping" if cast.maps else "Copying"
-        inward = {route_name(cast, (t.src, t.dst)) for t in cast.streams if cast.kind(t.dst) == "gpu"}
-        bars = [
-            replace(bar, lane=lane) if bar.lane in inward else bar
-            for bar in timeline.bars
-            if bar.lane in (*inward, COMPUTE_LANE)
-        ]
-        top = _TOPS[side] + 176
-        return Timeline([lane, COMPUTE_LANE], bars, start, start + length, top, top + 92), note
+        inward = "Mapping" if cast.maps else "Copying"
+        routes = {(t.src, t.dst) for t in cast.streams}
+        lanes = {route_name(cast, route): inward for route in routes if cast.kind(route[1]) == "gpu"}
+        # A wait for the disk would otherwise have nothing above it.
+        reads = [name for route in sorted(routes) if (name := route_name(cast, route)) not in lanes]
+        bars = [replace(bar, lane=lanes.get(bar.lane, bar.lane)) for bar in timeline.bars]
+        bottom = _TOPS[side] + 268
+        top = bottom - (120 if reads else 92)
+        return Timeline([*reads, inward, COMPUTE_LANE], bars, start, start + length, top, bottom), note
 
     def _result(self, side: int, top: float, shot: Shot, progress: float) -> Picture:
         own, noun, cast = self.comparison.sides[side], self.comparison.noun, self.casts[side]
         picture = figure("time", format_time(own.time), f"per {noun}, on average", LEFT, top + 84)
-        picture |= figure(
-            "loaded", format_bytes(own.loaded), f"{cast.copied} per {noun}", LEFT + 400, top + 84, theme.TRANSIT
-        )
+        meaning = f"{cast.copied} per {noun}" + ", on average" * any(each.passes_differ for each in self.casts)
+        picture |= figure("loaded", format_bytes(own.loaded), meaning, LEFT + 400, top + 84, theme.TRANSIT)
         picture |= figure(
             "peak",
             format_bytes(cast.tiers["gpu"].peak_bytes),

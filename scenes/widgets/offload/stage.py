@@ -15,11 +15,12 @@ from scenes.widgets.offload import bookends, panels, traffic
 from scenes.widgets.offload.blocks import span
 from scenes.widgets.offload.charts import offload_timeline
 from scenes.widgets.offload.floor import PADDING, Floor
+from scenes.widgets.offload.lapse import Lapse
 from scenes.widgets.offload.strip import Strip
 from scenes.widgets.offload.tiers import tier_row
 from scenes.widgets.shapes import Label, Line, Picture, dimmed, faded, moved, staggered
 from scenes.widgets.timeline import speed
-from simulator.trace.events import Evict, Transfer
+from simulator.trace.events import Evict
 from simulator.trace.replay import Replay, State, Totals
 from simulator.trace.trace import Run
 
@@ -38,7 +39,7 @@ class OffloadStage:
         self._ghost_replay = Replay(run)
         self._evictions = run.select(Evict)
         self._timeline = functools.cache(functools.partial(offload_timeline, cast))
-        self._transfers = functools.cache(self._transfers_in)
+        self._lapse = functools.cache(functools.partial(Lapse, cast, self.floor))
         self._before_first_step = Totals() + Replay(run).at(cast.steps[0].t if cast.steps else 0).totals
         # A part comes in gradually only in the beat that introduces it.
         self._new_parts: dict[Beat[Shot], Part] = {}
@@ -49,13 +50,13 @@ class OffloadStage:
     def draw(self, beat: Beat[Shot], elapsed: float) -> Picture:
         shot, progress = beat.shot, beat.progress(elapsed)
         state = self._replay.at(shot.time(progress))
-        racing = shot.lapse and 0 < progress < 1
+        lapse = self._lapse(shot.start, shot.end) if shot.lapse and 0 < progress < 1 else None
         picture: Picture = {}
         for part in shot.parts:
-            drawn = self._part(part, beat, state, progress if part in self._new_parts[beat] else 1.0, racing)
+            drawn = self._part(part, beat, state, progress if part in self._new_parts[beat] else 1.0, lapse)
             picture |= dimmed(drawn) if part in shot.dimmed else drawn
         if Part.GPU in shot.parts:
-            picture |= self._traffic(beat, state, elapsed, racing)
+            picture |= self._traffic(beat, state, elapsed, lapse)
             for name in [name for name, shape in picture.items() if name[0] == "ghost" and shape.opacity > 0.1]:
                 if getattr(picture.get(label := ("slot", name[1], "label")), "align", 0):
                     del picture[label]  # It would show through the fading block.
@@ -63,7 +64,7 @@ class OffloadStage:
             picture |= speed(shot.slowdown, shot.lapse)
         return picture | key(list(self._meanings(shot)))
 
-    def _part(self, part: Part, beat: Beat[Shot], state: State, arrival: float, racing: bool) -> Picture:
+    def _part(self, part: Part, beat: Beat[Shot], state: State, arrival: float, lapse: Lapse | None) -> Picture:
         cast, shot = self.cast, beat.shot
         match part:
             case Part.MODEL_BAR:
@@ -73,7 +74,7 @@ class OffloadStage:
             case Part.SKELETON:
                 return self.strip.draw_alone(state, arrival)
             case Part.STRIP:
-                strip = self.strip.draw(state, shot.spotlight, racing)
+                strip = self.strip.draw(state, shot.spotlight, lapse)
                 if shot.brackets_encoder:
                     strip |= self.strip.encoder_bracket()
                 if shot.spotlit_slot:
@@ -98,7 +99,7 @@ class OffloadStage:
                     bookends.time_split(cast, arrival), 0, 0 if Part.FIGURES in shot.parts else -_TO_CENTRE_STAGE
                 )
         kind = next(kind for kind, tier_part in _TIER_PARTS.items() if tier_part == part)
-        return tier_row(cast, self.floor, kind, state, shot, racing)
+        return tier_row(cast, self.floor, kind, state, shot, lapse)
 
     def _shows_input(self, beat: Beat[Shot]) -> bool:
         shot = beat.shot
@@ -120,19 +121,14 @@ class OffloadStage:
                     picture |= dimmed(link) if shot.spotlight and not spotlit else link
         return picture
 
-    def _transfers_in(self, start: int, end: int) -> list[Transfer]:
-        return [t for t in (*self.cast.placements, *self.cast.streams) if start <= t.t < end]
-
-    def _traffic(self, beat: Beat[Shot], state: State, elapsed: float, racing: bool) -> Picture:
+    def _traffic(self, beat: Beat[Shot], state: State, elapsed: float, lapse: Lapse | None) -> Picture:
         cast, floor, shot = self.cast, self.floor, beat.shot
         picture: Picture = {}
-        if racing:
+        if lapse:
             moving_for = elapsed - beat.motion_start
             presence = min(moving_for, beat.motion - moving_for) / _FLOW_FADE
             at_rest = self._ghost_replay.at(shot.start)
-            picture = faded(
-                traffic.flow(cast, floor, at_rest, self._transfers(shot.start, shot.end), elapsed), presence
-            )
+            picture = faded(traffic.flow(cast, floor, at_rest, lapse, elapsed), presence)
             for transfer in state.transfers:
                 if transfer.reason == "place":
                     picture |= traffic.copy_growing(cast, floor, state, transfer)

@@ -1,6 +1,7 @@
 """The model as a row of layers, with the input travelling along it."""
 
 from bisect import bisect_right
+from collections.abc import Container
 from dataclasses import replace
 
 from scenes.storyboards.offload.cast import Cast
@@ -9,6 +10,7 @@ from scenes.widgets import theme
 from scenes.widgets.key import row_title
 from scenes.widgets.offload.cells import HEIGHT, TOP, Cell, cells_of
 from scenes.widgets.offload.glosses import Gloss, brackets, encoder_of, halves, thirds
+from scenes.widgets.offload.lapse import Lapse
 from scenes.widgets.shapes import Box, Hatch, Label, Line, Picture, dimmed, faded, staggered
 from scenes.widgets.theme import Type
 from scenes.widgets.typesetting import first_fitting, width_of
@@ -33,10 +35,11 @@ class Strip:
             for index, layer in enumerate(cell.layers)
         }
 
-    def draw(self, state: State, spotlight: frozenset[str], racing: bool) -> Picture:
+    def draw(self, state: State, spotlight: frozenset[str], lapse: Lapse | None) -> Picture:
+        kept = lapse.kept(state.t) if lapse else frozenset()
         picture = row_title("model", "Model", "layers, in order", TOP + HEIGHT / 2)
         for index, cell in enumerate(self.cells):
-            drawn = self._cell(index, cell, cell.box, state, racing)
+            drawn = self._cell(index, cell, cell.box, state, lapse is not None, kept)
             spoken_of = not spotlight or any(spotlight.intersection(layer.units) for layer in cell.layers)
             picture |= drawn if spoken_of else dimmed(drawn)
         return picture
@@ -85,13 +88,13 @@ class Strip:
             ("input",): Box(x - 10, _RAIL_Y - 10, 20, 20, theme.TEXT, theme.BACKGROUND, 3, radius=10, z=3),
         }
 
-    def _cell(self, index: int, cell: Cell, box: Box, state: State, racing: bool) -> Picture:
+    def _cell(self, index: int, cell: Cell, box: Box, state: State, racing: bool, kept: Container[str] = ()) -> Picture:
         gpu = self._cast.tiers["gpu"].name
         running = [] if racing else [layer for layer in cell.layers for c in state.computes if c.module == layer.name]
         stalled = [] if racing else [layer for layer in cell.layers if self._is_stalled(layer, state)]
         shown = running or stalled or cell.layers
         filled = all(
-            state.usable(unit, gpu) and not (racing and self._cast.homes.get(unit) != "gpu")
+            state.usable(unit, gpu) and (not racing or unit in kept or self._cast.homes.get(unit) == "gpu")
             for layer in shown
             for unit in layer.units
         )

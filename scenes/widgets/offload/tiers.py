@@ -9,6 +9,7 @@ from scenes.widgets import theme
 from scenes.widgets.key import row_title
 from scenes.widgets.offload.blocks import Seat, block, span
 from scenes.widgets.offload.floor import BLOCK_HEIGHT, PADDING, ROW_TOPS, Floor, Shelf
+from scenes.widgets.offload.lapse import Lapse
 from scenes.widgets.shapes import Box, Label, Line, Picture, dimmed, ring
 from scenes.widgets.theme import LEFT, Type
 from scenes.widgets.typesetting import first_fitting, width_of
@@ -16,11 +17,14 @@ from simulator.trace.quantities import format_bytes, printable
 from simulator.trace.replay import State
 
 
-def tier_row(cast: Cast, floor: Floor, kind: str, state: State, shot: Shot, racing: bool) -> Picture:
-    """While a time-lapse is `racing`, what changes with each layer is left out, because it would flash."""
+def tier_row(cast: Cast, floor: Floor, kind: str, state: State, shot: Shot, lapse: Lapse | None) -> Picture:
+    """While a `lapse` runs, what changes with each layer is left out, because it would flash."""
     tier = cast.tiers[kind]
     passing = floor.passing(state, kind)
-    racing = racing and bool(shot.parts & Part.TEXT)  # Placements stay, so they do not flash.
+    racing = bool(lapse and shot.parts & Part.TEXT)  # Placements stay, so they do not flash.
+    if lapse and racing:
+        kept = lapse.kept(state.t) if kind == "gpu" else frozenset()
+        passing = [seat for seat in passing if seat.unit in kept]
     swapping = racing and kind != "disk" and tier.peak_bytes > tier.placed_bytes
     usage = f"≤ {format_bytes(tier.peak_bytes)}" if swapping else _usage(cast, kind, state.used[tier.name])
     picture = row_title(kind, cast.title(kind), usage, ROW_TOPS[kind] + BLOCK_HEIGHT / 2)
@@ -35,8 +39,8 @@ def tier_row(cast: Cast, floor: Floor, kind: str, state: State, shot: Shot, raci
             for held, seats in groupby(group, key=lambda seat: state.usable(seat.unit, tier.name)):
                 if held:
                     picture |= _block(cast, kind, index, list(seats), running, shot)
-    picture |= _slot(cast, floor, kind, state, shot, [] if racing else passing, racing)
-    for seat in [] if racing else passing:
+    picture |= _slot(cast, floor, kind, state, shot, passing, racing)
+    for seat in passing:
         if state.usable(seat.unit, tier.name):
             picture |= _block(cast, kind, 0, [seat], running, shot)
     return picture

@@ -7,6 +7,7 @@ from scenes.widgets import theme
 from scenes.widgets.curves import along, corridor
 from scenes.widgets.offload.blocks import Seat, block
 from scenes.widgets.offload.floor import BLOCK_HEIGHT, PADDING, ROW_TOPS, Floor
+from scenes.widgets.offload.lapse import Lapse, around, joined
 from scenes.widgets.shapes import Box, Label, Line, Picture, Point, ease, faded, ring
 from scenes.widgets.theme import Type
 from scenes.widgets.typesetting import first_fitting
@@ -15,6 +16,7 @@ from simulator.trace.quantities import number_ranges
 from simulator.trace.replay import State
 
 _CORRIDOR = (ROW_TOPS["cpu"] - ROW_TOPS["gpu"]) / 2
+_NEIGHBOURING = 24  # pixels: sources closer than this share a ring
 _FLOW_SPEED = 36  # pixels a second: under three dashes pass any point
 
 
@@ -72,8 +74,9 @@ def ghost(cast: Cast, floor: Floor, before: State, eviction: Evict, age: float) 
     return faded(block(cast, ("ghost", kind), [seat], theme.RESIDENT, z=1), 1 - ease(age))
 
 
-def flow(cast: Cast, floor: Floor, state: State, transfers: list[Transfer], elapsed: float) -> Picture:
+def flow(cast: Cast, floor: Floor, state: State, lapse: Lapse, elapsed: float) -> Picture:
     """All the copies of a time-lapse as steady streams, one for each place that they come from."""
+    transfers = lapse.transfers
     streams: dict[tuple[str, str, bool], tuple[list[Box], list[Box]]] = {}
     for src, dst, unit in dict.fromkeys((cast.kind(t.src), cast.kind(t.dst), t.unit) for t in transfers):
         if cast.is_major(unit):
@@ -82,54 +85,42 @@ def flow(cast: Cast, floor: Floor, state: State, transfers: list[Transfer], elap
             sources.append(floor.box(state, src, unit))
             placing = transfers[0].reason == "place"
             slot = floor.slot(dst, cast.tiers[dst].slot_bytes)
-            targets.append(
-                slot if slot.width and ((cast.caches and dst == "gpu") or not placing) else floor.box(state, dst, unit)
-            )
+            slot = max((box for box, _ in lapse.turns(dst)), key=lambda box: box.width, default=slot)
+            slotted = cast.tiers[dst].slot_bytes and ((cast.caches and dst == "gpu") or not placing)
+            targets.append(slot if slotted else floor.box(state, dst, unit))
     picture: Picture = {}
     for dst in dict.fromkeys(dst for _, dst, _ in streams if transfers[0].reason != "place"):
-        picture |= busy_slot(cast, floor, dst, [t.unit for t in transfers if cast.kind(t.dst) == dst])
+        picture |= busy_slot(cast, lapse, dst)
     for (src, dst, at_home), (sources, targets) in streams.items():
-        target = _around(targets)
-        source = _around(sources)
+        source = around(sources)
         if at_home:
-            for index, stretch in enumerate(_stretches(sources)):
+            stretches = joined(sources, _NEIGHBOURING)
+            for index, stretch in enumerate(stretches):
                 picture["flow", src, dst, "source", index] = replace(ring(stretch, theme.TRANSIT), z=2)
-            source = max(_stretches(sources), key=lambda box: box.width)
-        route = _route(source, target, BLOCK_HEIGHT / 2 + PADDING)
+            source = max(stretches, key=lambda box: box.width)
+        route = _route(source, around(targets), BLOCK_HEIGHT / 2 + PADDING)
         picture["flow", src, dst, at_home] = Line(route, theme.TRANSIT, 3.5, elapsed * _FLOW_SPEED, arrow=True, z=2)
     return picture
 
 
-def busy_slot(cast: Cast, floor: Floor, kind: str, units: list[str]) -> Picture:
-    """The slot, steadily lit, named for the layers that take turns in it."""
-    box = floor.slot(kind, max(cast.tiers[kind].slot_bytes, *map(cast.size, units)))
-    picture: Picture = {("flow", kind): replace(box, fill=theme.TRANSIT, stroke=theme.PANEL, stroke_width=3, z=2)}
-    numbers = [cast.number(unit) for unit in cast.major(units)]
-    ranges = ", ".join(number_ranges(number for number in numbers if number is not None))
-    ranges = "the layers take turns" if None in numbers else ranges
-    if first_fitting([ranges], box.width - 8, theme.Type.SMALL, bold=True):
-        picture["flow", kind, "label"] = Label(ranges, *box.centre, color=theme.INK, align=0.5, bold=True)
+def busy_slot(cast: Cast, lapse: Lapse, kind: str) -> Picture:
+    """Where copies land, steadily lit, named for the layers that take turns there. A cache's kept layers lie on top."""
+    picture: Picture = {}
+    z = 0 if cast.caches and kind == "gpu" else 2
+    for index, box in enumerate(lapse.busy(kind)):
+        edge = theme.PANEL if box.width > 7 else None
+        picture["flow", kind, index] = replace(box, fill=theme.TRANSIT, stroke=edge, stroke_width=3, z=z)
+    for index, (box, units) in enumerate(lapse.turns(kind)):
+        numbers = [cast.number(unit) for unit in cast.major(units)]
+        ranges = ", ".join(number_ranges(number for number in numbers if number is not None))
+        options = ["the layers take turns"] if None in numbers else [ranges]
+        if text := first_fitting(options, box.width - 8, Type.SMALL, bold=True):
+            picture["flow", kind, index, "label"] = Label(text, *box.centre, color=theme.INK, align=0.5, bold=True)
     return picture
 
 
 def _source_ring(unit: str, tier: str, box: Box) -> Picture:
     return {("source", unit, tier): replace(ring(box, theme.TRANSIT), z=2)}
-
-
-def _around(boxes: list[Box]) -> Box:
-    left = min(box.x for box in boxes)
-    return replace(boxes[0], x=left, width=max(box.right for box in boxes) - left)
-
-
-def _stretches(boxes: list[Box]) -> list[Box]:
-    """The boxes, with neighbours joined."""
-    joined: list[Box] = []
-    for box in sorted(boxes, key=lambda box: box.x):
-        if joined and box.x - joined[-1].right < 24:
-            joined[-1] = _around([joined[-1], box])
-        else:
-            joined.append(box)
-    return joined
 
 
 def _route(source: Box, target: Box, clearance: float) -> tuple[Point, ...]:
