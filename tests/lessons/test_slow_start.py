@@ -3,6 +3,7 @@
 import pytest
 
 from scenes.storyboards.offload.cast import Cast
+from scenes.widgets.compare.offloads import OffloadsStage
 from scenes.widgets.offload.bookends import time_split
 from simulator.trace.comparison.offloads import Comparison
 from tests.lessons.test_offload_storyboard import captions_of
@@ -54,3 +55,11 @@ def test_a_comparison_gives_the_later_times_where_the_first_pass_picks_the_winne
     assert comparison.faster.run is steady
     assert f"90 ns for “{comparison.faster.name}” and 50 ns for “{comparison.slower.name}”" in comparison.remarks[-1]
     assert Comparison(steady, steady).remarks == []
+
+
+@pytest.mark.parametrize(("other", "only_at_first"), [((40, 40), True), ((0, 0), True), ((700, 200), False)])
+def test_a_lead_that_the_later_passes_do_not_keep_is_put_down_to_the_first(tmp_path, other, only_at_first):
+    runs = [two_passes(tmp_path, extra).run() for extra in ((300, 0), other)]
+    answer = OffloadsStage(*runs).storyboard.beats[-1]
+    assert ("only because of the first token" in answer.caption) == only_at_first
+    assert (answer.shot.focus is None) == only_at_first

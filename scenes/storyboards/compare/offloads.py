@@ -52,18 +52,12 @@ def offloads_storyboard(comparison: Comparison, casts: list[Cast]) -> Storyboard
             if (line := _cost_of_slots(sides[i], casts[i], casts[1 - i]))
         ),
     ]
-    winner = None if comparison.is_a_tie else int(comparison.faster is sides[1])
-    saved = format_time(comparison.slower.time - comparison.faster.time)
-    answer = (
-        "So neither way is clearly faster here."
-        if winner is None
-        else f"So “{sides[winner].name}” is faster here, by {saved} per {noun}: {comparison.reason}."
-    )
+    winner = None if comparison.is_a_tie or comparison.won_at_the_start else int(comparison.faster is sides[1])
     closing = [
         Beat(comparison.result, Shot("figures", whole), 1.0, read_first=False),
         Beat(comparison.cause, Shot("split", whole), 1.2, read_first=False),
         *(Beat(remark, Shot("split", whole)) for remark in comparison.remarks),
-        Beat(answer, Shot("split", whole, focus=winner)),
+        Beat(_answer(comparison), Shot("split", whole, focus=winner)),
     ]
     chapters = [
         Chapter("question", "Which way is faster?", opening),
@@ -74,6 +68,16 @@ def offloads_storyboard(comparison: Comparison, casts: list[Cast]) -> Storyboard
     conditions = conditions_of([cast.run for cast in casts], devices=False)
     footnote = "The runs were recorded apart, and start together here. Sizes count the weights only."
     return Storyboard(casts[0].model, conditions, footnote, chapters, "token")
+
+
+def _answer(comparison: Comparison) -> str:
+    faster, noun = comparison.faster, comparison.noun
+    if comparison.is_a_tie:
+        return "So neither way is clearly faster here."
+    if comparison.won_at_the_start:
+        return f"So “{faster.name}” is faster here only because of the first {noun}. A longer run may end differently."
+    saved = format_time(comparison.slower.time - faster.time)
+    return f"So “{faster.name}” is faster here, by {saved} per {noun}: {comparison.reason}."
 
 
 def _typical(cast: Cast) -> Step:

@@ -152,6 +152,12 @@ class Comparison:
         )
         return f"A slow first {self.noun} sways these averages. Later ones took {times}."
 
+    @property
+    def won_at_the_start(self) -> bool:
+        """The faster run owes its lead to the other's slow first pass: after that, it is not clearly faster."""
+        later = [side.summary.later_time for side in (self.faster, self.slower)]
+        return not self.is_a_tie and bool(self.slow_start) and later[1] <= (1 + _NOISE) * later[0]
+
 
 def _traits(run: Run) -> dict[str, str]:
     capacities = {tier.kind: tier.capacity for tier in run.tiers.values()}
