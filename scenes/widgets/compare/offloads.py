@@ -103,7 +103,7 @@ class OffloadsStage:
         row = tier_row(cast, floor, "gpu", state, OffloadShot(Part.TEXT), lapse)
         fast = cast.tiers["gpu"]
         if lapse:
-            row |= traffic.busy_slot(cast, lapse, "gpu")
+            row |= traffic.busy_slot(cast, lapse, "gpu", now)
         for transfer in () if lapse else state.transfers:
             if transfer.dst == fast.name:
                 row |= traffic.copy_growing(cast, floor, state, transfer)

@@ -19,7 +19,7 @@ class Lapse:
     def __init__(self, cast: Cast, floor: Floor, start: int, end: int) -> None:
         self._cast, self._floor = cast, floor
         self.transfers = [t for t in (*cast.placements, *cast.streams) if start <= t.t < end]
-        self.busy, self.turns = functools.cache(self._busy), functools.cache(self._turns)
+        self.busy, self._uncovered = functools.cache(self._busy), functools.cache(self._uncovered_by)
         self._kept = list(_long_stays(cast, start, end)) if cast.caches else []
 
     def kept(self, t: int) -> frozenset[str]:
@@ -30,10 +30,14 @@ class Lapse:
         """The stretches of a row that copies land in."""
         return joined([self._landing(kind, copy) for copy in self._into(kind)], 1)
 
-    def _turns(self, kind: str) -> list[tuple[Box, list[str]]]:
-        """The busy stretches that no kept layer comes to cover, each with the units that land in it."""
-        boxes = self.busy(kind)
-        for kept in (self._landing(kind, copy) for copy, _ in self._kept if kind == "gpu" and copy.offset is not None):
+    def turns(self, kind: str, t: int | None = None) -> list[tuple[Box, list[str]]]:
+        """The busy stretches that no kept layer covers at `t`, or ever, each with the units that land in it."""
+        stays = [index for index, (copy, dropped) in enumerate(self._kept) if t is None or copy.end <= t < dropped]
+        return self._uncovered(kind, tuple(stays) if kind == "gpu" else ())
+
+    def _uncovered_by(self, kind: str, stays: tuple[int, ...]) -> list[tuple[Box, list[str]]]:
+        boxes, copies = self.busy(kind), [self._kept[index][0] for index in stays]
+        for kept in (self._landing(kind, copy) for copy in copies if copy.offset is not None):
             sides = [side for b in boxes for side in ((b.x, min(b.right, kept.x)), (max(b.x, kept.right), b.right))]
             boxes = [replace(kept, x=left, width=right - left) for left, right in sides if right - left > 1]
         landings = dict.fromkeys((copy.unit, self._landing(kind, copy)) for copy in self._into(kind))
@@ -56,7 +60,7 @@ def _long_stays(cast: Cast, start: int, end: int) -> Iterator[tuple[Transfer, in
     fast, starts = cast.tiers["gpu"].name, [step.t for step in cast.steps]
     held: dict[str, tuple[Transfer, set[int]]] = {}
     for event in takewhile(lambda event: event.t <= end, cast.run.events):
-        if isinstance(event, Transfer) and event.dst == fast and event.reason != "place":
+        if isinstance(event, Transfer) and event.dst == fast:
             held[event.unit] = event, set()
         elif isinstance(event, Compute):
             for unit in held.keys() & event.units:

@@ -128,7 +128,7 @@ class OffloadStage:
             moving_for = elapsed - beat.motion_start
             presence = min(moving_for, beat.motion - moving_for) / _FLOW_FADE
             at_rest = self._ghost_replay.at(shot.start)
-            picture = faded(traffic.flow(cast, floor, at_rest, lapse, elapsed), presence)
+            picture = faded(traffic.flow(cast, floor, at_rest, lapse, state.t, elapsed), presence)
             for transfer in state.transfers:
                 if transfer.reason == "place":
                     picture |= traffic.copy_growing(cast, floor, state, transfer)

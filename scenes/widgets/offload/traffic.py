@@ -74,7 +74,7 @@ def ghost(cast: Cast, floor: Floor, before: State, eviction: Evict, age: float) 
     return faded(block(cast, ("ghost", kind), [seat], theme.RESIDENT, z=1), 1 - ease(age))
 
 
-def flow(cast: Cast, floor: Floor, state: State, lapse: Lapse, elapsed: float) -> Picture:
+def flow(cast: Cast, floor: Floor, state: State, lapse: Lapse, now: int, elapsed: float) -> Picture:
     """All the copies of a time-lapse as steady streams, one for each place that they come from."""
     transfers = lapse.transfers
     streams: dict[tuple[str, str, bool], tuple[list[Box], list[Box]]] = {}
@@ -90,7 +90,7 @@ def flow(cast: Cast, floor: Floor, state: State, lapse: Lapse, elapsed: float) -
             targets.append(slot if slotted else floor.box(state, dst, unit))
     picture: Picture = {}
     for dst in dict.fromkeys(dst for _, dst, _ in streams if transfers[0].reason != "place"):
-        picture |= busy_slot(cast, lapse, dst)
+        picture |= busy_slot(cast, lapse, dst, now)
     for (src, dst, at_home), (sources, targets) in streams.items():
         source = around(sources)
         if at_home:
@@ -103,14 +103,14 @@ def flow(cast: Cast, floor: Floor, state: State, lapse: Lapse, elapsed: float) -
     return picture
 
 
-def busy_slot(cast: Cast, lapse: Lapse, kind: str) -> Picture:
+def busy_slot(cast: Cast, lapse: Lapse, kind: str, t: int) -> Picture:
     """Where copies land, steadily lit, named for the layers that take turns there. A cache's kept layers lie on top."""
     picture: Picture = {}
     z = 0 if cast.caches and kind == "gpu" else 2
     for index, box in enumerate(lapse.busy(kind)):
         edge = theme.PANEL if box.width > 7 else None
         picture["flow", kind, index] = replace(box, fill=theme.TRANSIT, stroke=edge, stroke_width=3, z=z)
-    for index, (box, units) in enumerate(lapse.turns(kind)):
+    for index, (box, units) in enumerate(lapse.turns(kind, t)):
         numbers = [cast.number(unit) for unit in cast.major(units)]
         ranges = ", ".join(number_ranges(number for number in numbers if number is not None))
         options = ["the layers take turns"] if None in numbers else [ranges]
