@@ -63,3 +63,10 @@ def test_a_lead_that_the_later_passes_do_not_keep_is_put_down_to_the_first(tmp_p
     answer = OffloadsStage(*runs).storyboard.beats[-1]
     assert ("only because of the first token" in answer.caption) == only_at_first
     assert (answer.shot.focus is None) == only_at_first
+
+
+def test_the_last_word_takes_its_reason_from_the_later_passes(tmp_path):
+    cold, warm = two_passes(tmp_path, (600, 0), (30, 30)).run(), two_passes(tmp_path).run()
+    comparison = Comparison(cold, warm)
+    assert "300 ns less on computing" in comparison.cause
+    assert comparison.answer.endswith("after the first token too, by 30 ns per token: it loads the weights faster.")

@@ -57,7 +57,7 @@ def offloads_storyboard(comparison: Comparison, casts: list[Cast]) -> Storyboard
         Beat(comparison.result, Shot("figures", whole), 1.0, read_first=False),
         Beat(comparison.cause, Shot("split", whole), 1.2, read_first=False),
         *(Beat(remark, Shot("split", whole)) for remark in comparison.remarks),
-        Beat(_answer(comparison), Shot("split", whole, focus=winner)),
+        Beat(comparison.answer, Shot("split", whole, focus=winner)),
     ]
     chapters = [
         Chapter("question", "Which way is faster?", opening),
@@ -68,16 +68,6 @@ def offloads_storyboard(comparison: Comparison, casts: list[Cast]) -> Storyboard
     conditions = conditions_of([cast.run for cast in casts], devices=False)
     footnote = "The runs were recorded apart, and start together here. Sizes count the weights only."
     return Storyboard(casts[0].model, conditions, footnote, chapters, "token")
-
-
-def _answer(comparison: Comparison) -> str:
-    faster, noun = comparison.faster, comparison.noun
-    if comparison.is_a_tie:
-        return "So neither way is clearly faster here."
-    if comparison.won_at_the_start:
-        return f"So “{faster.name}” is faster here only because of the first {noun}. A longer run may end differently."
-    saved = format_time(comparison.slower.time - faster.time)
-    return f"So “{faster.name}” is faster here, by {saved} per {noun}: {comparison.reason}."
 
 
 def _typical(cast: Cast) -> Step:

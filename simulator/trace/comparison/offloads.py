@@ -1,10 +1,11 @@
 """Two offload runs side by side: how they differ, by how much, and why."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from simulator.errors import InputError
 from simulator.trace.comparison.sides import side_names
 from simulator.trace.quantities import format_bytes, format_share, format_time, printable
+from simulator.trace.replay import Totals
 from simulator.trace.summary import OffloadSummary, run_conditions, summarise_offload
 from simulator.trace.trace import Run
 
@@ -17,13 +18,21 @@ class Side:
     run: Run
     name: str
     summary: OffloadSummary
+    without_first: bool = False  # its averages leave the first pass out
+
+    @property
+    def _totals(self) -> Totals:
+        return self.summary.later if self.without_first else self.summary.totals
+
+    def _per_pass(self, amount: int) -> float:
+        return amount / (self.summary.steps - self.without_first)
 
     @property
     def times(self) -> dict[str, float]:
         """Nanoseconds of an average pass."""
-        totals = self.summary.totals
+        totals = self._totals
         return {
-            name: self.summary.per_step(time)
+            name: self._per_pass(time)
             for name, time in (
                 ("computing", totals.computing),
                 ("waiting", totals.waiting),
@@ -33,15 +42,15 @@ class Side:
 
     @property
     def time(self) -> float:
-        return self.summary.per_step(self.summary.totals.stepping)
+        return self._per_pass(self._totals.stepping)
 
     @property
     def loaded(self) -> float:
-        return self.summary.per_step(self.summary.totals.loaded)
+        return self._per_pass(self._totals.loaded)
 
     @property
     def copying(self) -> float:
-        return self.summary.per_step(self.summary.totals.copying_into(*self.run.compute_tiers))
+        return self._per_pass(self._totals.copying_into(*self.run.compute_tiers))
 
 
 class Comparison:
@@ -77,15 +86,26 @@ class Comparison:
 
     @property
     def cause(self) -> str:
-        return self._explanation()[1]
+        return self._explanation(self.faster, self.slower)[1]
 
     @property
-    def reason(self) -> str:
-        """The cause in a few words."""
-        return self._explanation()[0]
+    def answer(self) -> str:
+        """Who wins, and why in a few words. A slow first pass is mostly warm-up, which is no reason."""
+        faster, slower, when = self.faster, self.slower, "here"
+        if self.is_a_tie:
+            return "So neither way is clearly faster here."
+        if self.won_at_the_start:
+            return (
+                f"So “{faster.name}” is faster here only because of the first {self.noun}. "
+                "A longer run may end differently."
+            )
+        if self.slow_start:
+            faster, slower = (replace(side, without_first=True) for side in (faster, slower))
+            when = f"after the first {self.noun} too"
+        saved, reason = format_time(slower.time - faster.time), self._explanation(faster, slower)[0]
+        return f"So “{faster.name}” is faster {when}, by {saved} per {self.noun}: {reason}."
 
-    def _explanation(self) -> tuple[str, str]:
-        faster, slower = self.faster, self.slower
+    def _explanation(self, faster: Side, slower: Side) -> tuple[str, str]:
         amounts = f"{format_bytes(faster.loaded)} against {format_bytes(slower.loaded)} per {self.noun}"
         if self.is_a_tie:
             return "it may be noise", f"So small a gap may be noise. They bring in {amounts}."
