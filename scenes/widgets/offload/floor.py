@@ -58,13 +58,16 @@ class Floor:
         x = max((seat.box.right for seat in self._seats[kind].values()), default=LEFT)
         return Box(x, ROW_TOPS[kind], size * self.scale, BLOCK_HEIGHT)
 
+    def at(self, kind: str, offset: int, size: int) -> Box:
+        return Box(LEFT + offset * self.scale, ROW_TOPS[kind], size * self.scale, BLOCK_HEIGHT)
+
     def passing(self, state: State, kind: str) -> list[Seat]:
         """Units that are only passing through: at their recorded addresses, or else side by side in the slot."""
         x, seats = self.slot(kind, 0).x, []
         for unit, holding in state.held[self._cast.tiers[kind].name].items():
             if unit not in self._seats[kind]:
-                x = x if holding.offset is None else LEFT + holding.offset * self.scale
-                seats.append(Seat(unit, Box(x, ROW_TOPS[kind], holding.bytes * self.scale, BLOCK_HEIGHT)))
+                box = self.at(kind, holding.offset or 0, holding.bytes)
+                seats.append(Seat(unit, replace(box, x=x) if holding.offset is None else box))
                 x = seats[-1].box.right
         return seats
 

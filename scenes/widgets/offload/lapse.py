@@ -1,6 +1,5 @@
 """What a time-lapse can show of the passing layers without flashing: which stay put, and where others take turns."""
 
-import functools
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,7 +8,6 @@ from itertools import takewhile
 from scenes.storyboards.offload.cast import Cast
 from scenes.widgets.offload.floor import Floor
 from scenes.widgets.shapes import Box
-from scenes.widgets.theme import LEFT
 from simulator.trace.events import Compute, Evict, Transfer
 
 _BRIEFEST_STAY = 1 / 8  # of a time-lapse; layers that came and went any faster would flash
@@ -19,40 +17,39 @@ class Lapse:
     def __init__(self, cast: Cast, floor: Floor, start: int, end: int) -> None:
         self._cast, self._floor = cast, floor
         self.transfers = [t for t in (*cast.placements, *cast.streams) if start <= t.t < end]
-        self.busy, self._uncovered = functools.cache(self._busy), functools.cache(self._uncovered_by)
-        self._kept = list(_long_stays(cast, start, end)) if cast.caches else []
+        self._stays = list(_long_stays(cast, start, end)) if cast.caches else []
+        self._landings: dict[str, dict[tuple[str, Box], None]] = {kind: {} for kind in cast.tiers}
+        for copy in self.transfers:
+            if copy.reason != "place":
+                self._landings[cast.kind(copy.dst)][copy.unit, self._landing(copy)] = None
 
     def kept(self, t: int) -> frozenset[str]:
         """The units in the cache at `t` that stay long enough to be shown."""
-        return frozenset(copy.unit for copy, dropped in self._kept if copy.end <= t < dropped)
+        return frozenset(copy.unit for copy in self._staying(t))
 
-    def _busy(self, kind: str) -> list[Box]:
+    def busy(self, kind: str) -> list[Box]:
         """The stretches of a row that copies land in."""
-        return joined([self._landing(kind, copy) for copy in self._into(kind)], 1)
+        return joined([box for _, box in self._landings[kind]], 1)
 
-    def turns(self, kind: str, t: int | None = None) -> list[tuple[Box, list[str]]]:
-        """The busy stretches that no kept layer covers at `t`, or ever, each with the units that land in it."""
-        stays = [index for index, (copy, dropped) in enumerate(self._kept) if t is None or copy.end <= t < dropped]
-        return self._uncovered(kind, tuple(stays) if kind == "gpu" else ())
-
-    def _uncovered_by(self, kind: str, stays: tuple[int, ...]) -> list[tuple[Box, list[str]]]:
-        boxes, copies = self.busy(kind), [self._kept[index][0] for index in stays]
-        for kept in (self._landing(kind, copy) for copy in copies if copy.offset is not None):
+    def uncovered(self, kind: str, t: int | None = None) -> list[Box]:
+        """The busy stretches that no kept layer covers at `t`, or ever."""
+        boxes = self.busy(kind)
+        for kept in (self._landing(copy) for copy in self._staying(t) if kind == "gpu" and copy.offset is not None):
             sides = [side for b in boxes for side in ((b.x, min(b.right, kept.x)), (max(b.x, kept.right), b.right))]
             boxes = [replace(kept, x=left, width=right - left) for left, right in sides if right - left > 1]
-        landings = dict.fromkeys((copy.unit, self._landing(kind, copy)) for copy in self._into(kind))
-        return [
-            (box, [unit for unit, at in landings if min(at.right, box.right) - max(at.x, box.x) > 0.5]) for box in boxes
-        ]
+        return boxes
 
-    def _into(self, kind: str) -> list[Transfer]:
-        return [t for t in self.transfers if t.reason != "place" and self._cast.kind(t.dst) == kind]
+    def landing_in(self, kind: str, box: Box) -> list[str]:
+        return [unit for unit, at in self._landings[kind] if min(at.right, box.right) - max(at.x, box.x) > 0.5]
 
-    def _landing(self, kind: str, copy: Transfer) -> Box:
-        slot = self._floor.slot(kind, max(self._cast.tiers[kind].slot_bytes, self._cast.size(copy.unit)))
-        if not self._cast.caches or kind != "gpu" or copy.offset is None:
-            return slot
-        return replace(slot, x=LEFT + copy.offset * self._floor.scale, width=copy.bytes * self._floor.scale)
+    def _staying(self, t: int | None) -> list[Transfer]:
+        return [copy for copy, dropped in self._stays if t is None or copy.end <= t < dropped]
+
+    def _landing(self, copy: Transfer) -> Box:
+        kind = self._cast.kind(copy.dst)
+        if self._cast.caches and kind == "gpu" and copy.offset is not None:
+            return self._floor.at(kind, copy.offset, copy.bytes)
+        return self._floor.slot(kind, max(self._cast.tiers[kind].slot_bytes, self._cast.size(copy.unit)))
 
 
 def _long_stays(cast: Cast, start: int, end: int) -> Iterator[tuple[Transfer, int]]:

@@ -77,6 +77,11 @@ def ghost(cast: Cast, floor: Floor, before: State, eviction: Evict, age: float) 
 def flow(cast: Cast, floor: Floor, state: State, lapse: Lapse, now: int, elapsed: float) -> Picture:
     """All the copies of a time-lapse as steady streams, one for each place that they come from."""
     transfers = lapse.transfers
+    inlets = {
+        kind: max(lapse.uncovered(kind), key=lambda box: box.width, default=floor.slot(kind, tier.slot_bytes))
+        for kind, tier in cast.tiers.items()
+        if tier.slot_bytes
+    }
     streams: dict[tuple[str, str, bool], tuple[list[Box], list[Box]]] = {}
     for src, dst, unit in dict.fromkeys((cast.kind(t.src), cast.kind(t.dst), t.unit) for t in transfers):
         if cast.is_major(unit):
@@ -84,10 +89,8 @@ def flow(cast: Cast, floor: Floor, state: State, lapse: Lapse, now: int, elapsed
             sources, targets = streams.setdefault((src, dst, at_home), ([], []))
             sources.append(floor.box(state, src, unit))
             placing = transfers[0].reason == "place"
-            slot = floor.slot(dst, cast.tiers[dst].slot_bytes)
-            slot = max((box for box, _ in lapse.turns(dst)), key=lambda box: box.width, default=slot)
-            slotted = cast.tiers[dst].slot_bytes and ((cast.caches and dst == "gpu") or not placing)
-            targets.append(slot if slotted else floor.box(state, dst, unit))
+            slotted = dst in inlets and ((cast.caches and dst == "gpu") or not placing)
+            targets.append(inlets[dst] if slotted else floor.box(state, dst, unit))
     picture: Picture = {}
     for dst in dict.fromkeys(dst for _, dst, _ in streams if transfers[0].reason != "place"):
         picture |= busy_slot(cast, lapse, dst, now)
@@ -110,8 +113,8 @@ def busy_slot(cast: Cast, lapse: Lapse, kind: str, t: int) -> Picture:
     for index, box in enumerate(lapse.busy(kind)):
         edge = theme.PANEL if box.width > 7 else None
         picture["flow", kind, index] = replace(box, fill=theme.TRANSIT, stroke=edge, stroke_width=3, z=z)
-    for index, (box, units) in enumerate(lapse.turns(kind, t)):
-        numbers = [cast.number(unit) for unit in cast.major(units)]
+    for index, box in enumerate(lapse.uncovered(kind, t)):
+        numbers = [cast.number(unit) for unit in cast.major(lapse.landing_in(kind, box))]
         ranges = ", ".join(number_ranges(number for number in numbers if number is not None))
         options = ["the layers take turns"] if None in numbers else [ranges]
         if text := first_fitting(options, box.width - 8, Type.SMALL, bold=True):
