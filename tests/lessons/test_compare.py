@@ -40,11 +40,10 @@ def test_both_runs_share_one_clock_and_one_scale_and_show_their_traces(recording
             )
             assert screen.text(side, "figure", "loaded") == format_bytes(totals.loaded)
             assert screen.text(side, "figure", "waiting") == format_time(clipped(run.select(Wait), start, now))
-            if not screen.text(side, "note"):
-                copies = [bar for bar in screen.named(side, "bar") if bar.is_filled(theme.TRANSIT)]
-                assert sum(bar.width for bar in copies) == pytest.approx(
-                    lane.width * clipped(run.select(Transfer), start, now) / shot.length, abs=0.01
-                ), "every copy is on the chart, whatever its route"
+            copies = [bar for bar in screen.named(side, "bar") if bar.is_filled(theme.TRANSIT)]
+            assert sum(bar.width for bar in copies) == pytest.approx(
+                lane.width * clipped(run.select(Transfer), start, now) / shot.length, abs=0.01
+            ), "every copy is on the chart, whatever its route"
             if progress is None or not shot.lapse:
                 state, (tier,), blocks = Replay(run).at(now), run.compute_tiers, screen.named(side, "block")
                 assert {unit for block in blocks for unit in block.key[-1]} == {

@@ -97,14 +97,13 @@ def check_timeline(run, shot, t, screen):
     start, end = shot.axis
     lane = screen.items["lane", "Compute"]
     assert screen.items["playhead",].left == pytest.approx(lane.left + lane.width * (t - start) / (end - start))
-    if t >= end or not screen.text("timeline", "note"):
-        hatched = [screen.items[key[:-1]] for key in screen.items if key[0] == "bar" and key[-1] == "hatch"]
-        bars = [seen for seen in screen.named("bar") if seen.text is None and seen.key[-1] != "hatch"]
-        waits = [bar for bar in bars if bar in hatched or bar.is_filled(theme.mix(theme.PANEL, theme.WAITING, 0.2))]
-        copies = [bar for bar in bars if bar.is_filled(theme.TRANSIT)]
-        for drawn, spans in ((waits, run.select(Wait)), (copies, run.select(Transfer))):
-            expected = lane.width * clipped(spans, start, t) / (end - start)
-            assert sum(bar.width for bar in drawn) == pytest.approx(expected, abs=0.01)
+    hatched = [screen.items[key[:-1]] for key in screen.items if key[0] == "bar" and key[-1] == "hatch"]
+    bars = [seen for seen in screen.named("bar") if seen.text is None and seen.key[-1] != "hatch"]
+    waits = [bar for bar in bars if bar in hatched or bar.is_filled(theme.mix(theme.PANEL, theme.WAITING, 0.2))]
+    copies = [bar for bar in bars if bar.is_filled(theme.TRANSIT)]
+    for drawn, spans in ((waits, run.select(Wait)), (copies, run.select(Transfer))):
+        expected = lane.width * clipped(spans, start, t) / (end - start)
+        assert sum(bar.width for bar in drawn) == pytest.approx(expected, abs=0.01)
 
 
 def check_fidelity(scene, run):

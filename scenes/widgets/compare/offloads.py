@@ -11,13 +11,13 @@ from scenes.storyboards.offload.shots import Shot as OffloadShot
 from scenes.widgets import theme
 from scenes.widgets.key import Meaning, figure, key, row_title
 from scenes.widgets.offload import bookends, traffic
-from scenes.widgets.offload.charts import COMPUTE_LANE, offload_timeline, route_name
+from scenes.widgets.offload.charts import COMPUTE_LANE, Chart, route_name
 from scenes.widgets.offload.floor import ROW_TOPS, Floor
 from scenes.widgets.offload.lapse import Lapse
 from scenes.widgets.offload.tiers import tier_row
 from scenes.widgets.shapes import Box, Label, Picture, dimmed, ease, faded, hatched, moved, ring, within
 from scenes.widgets.theme import LEFT, MARGIN, RIGHT, Type
-from scenes.widgets.timeline import Timeline, speed
+from scenes.widgets.timeline import Bar, Timeline, speed
 from scenes.widgets.typesetting import first_fitting, shortened, width_of
 from simulator.trace.comparison.offloads import Comparison
 from simulator.trace.quantities import format_bytes, format_time
@@ -40,7 +40,7 @@ class OffloadsStage:
         scale = room / max(1, *(Floor(cast).drawn_bytes(cast.tiers["gpu"]) for cast in casts))
         self.floors = [Floor(cast, scale) for cast in casts]
         self._replays = [Replay(first), Replay(second)]
-        self._timeline = functools.cache(self._timeline_of)
+        self._chart = functools.cache(lambda side, start, end: Chart(casts[side], start, end))
         self._lapse = functools.cache(lambda side, start, end: Lapse(casts[side], self.floors[side], start, end))
         self._totals_at = functools.cache(lambda side, t: Replay(casts[side].run).between(0, t))
 
@@ -118,14 +118,15 @@ class OffloadsStage:
         picture |= figure(
             "waiting", format_time(totals.waiting), "waiting", _FIGURES_LEFT + 450, top + 62, theme.WAITING
         )
-        timeline, note = self._timeline(side, start, end, shot.length)
+        chart = self._chart(side, start, end)
+        timeline = self._timeline(side, chart.bars(now), start, shot.length)
         picture = (dimmed(picture) if shot.ringed else picture) | timeline.draw(now)
         if shot.ringed and shot.focus == side:
             left, right = map(timeline.x, shot.ringed)
             around = Box(left - 4, timeline.top, right - left + 8, timeline.bottom - timeline.top + 5)
             picture["ringed",] = ring(around, theme.TEXT, 4)
-        if note:
-            picture["note",] = Label(note, MARGIN, timeline.bottom + 26, color=theme.FAINT)
+        if chart.note:
+            picture["note",] = Label(chart.note, MARGIN, timeline.bottom + 26, color=theme.FAINT)
         return picture
 
     def _elsewhere(self, side: int, top: float) -> Picture:
@@ -141,18 +142,17 @@ class OffloadsStage:
             ("elsewhere", "home"): Label(homes, LEFT + 16, top + 30, Type.LABEL, bold=True),
         }
 
-    def _timeline_of(self, side: int, start: int, end: int, length: int) -> tuple[Timeline, str | None]:
+    def _timeline(self, side: int, bars: list[Bar], start: int, length: int) -> Timeline:
         cast = self.casts[side]
-        timeline, note = offload_timeline(cast, start, end)
         inward = "Mapping" if cast.maps else "Copying"
         routes = {(t.src, t.dst) for t in cast.streams}
         lanes = {route_name(cast, route): inward for route in routes if cast.kind(route[1]) == "gpu"}
         # A wait for the disk would otherwise have nothing above it.
         reads = [name for route in sorted(routes) if (name := route_name(cast, route)) not in lanes]
-        bars = [replace(bar, lane=lanes.get(bar.lane, bar.lane)) for bar in timeline.bars]
+        bars = [replace(bar, lane=lanes.get(bar.lane, bar.lane)) for bar in bars]
         bottom = _TOPS[side] + 268
         top = bottom - (120 if reads else 92)
-        return Timeline([*reads, inward, COMPUTE_LANE], bars, start, start + length, top, bottom), note
+        return Timeline([*reads, inward, COMPUTE_LANE], bars, start, start + length, top, bottom)
 
     def _result(self, side: int, top: float, shot: Shot, progress: float) -> Picture:
         own, noun, cast = self.comparison.sides[side], self.comparison.noun, self.casts[side]

@@ -13,12 +13,12 @@ from scenes.widgets.curves import swoop
 from scenes.widgets.key import Meaning, key
 from scenes.widgets.offload import bookends, panels, traffic
 from scenes.widgets.offload.blocks import span
-from scenes.widgets.offload.charts import offload_timeline
+from scenes.widgets.offload.charts import Chart
 from scenes.widgets.offload.floor import PADDING, Floor
 from scenes.widgets.offload.lapse import Lapse
 from scenes.widgets.offload.strip import Strip
 from scenes.widgets.offload.tiers import tier_row
-from scenes.widgets.shapes import Label, Line, Picture, dimmed, faded, moved, staggered
+from scenes.widgets.shapes import Line, Picture, dimmed, faded, moved, staggered
 from scenes.widgets.timeline import speed
 from simulator.trace.events import Evict
 from simulator.trace.replay import Replay, State, Totals
@@ -38,7 +38,7 @@ class OffloadStage:
         self._replay = Replay(run)
         self._ghost_replay = Replay(run)
         self._evictions = run.select(Evict)
-        self._timeline = functools.cache(functools.partial(offload_timeline, cast))
+        self._chart = functools.cache(functools.partial(Chart, cast))
         self._lapse = functools.cache(functools.partial(Lapse, cast, self.floor))
         self._before_first_step = Totals() + Replay(run).at(cast.steps[0].t if cast.steps else 0).totals
         # A part comes in gradually only in the beat that introduces it.
@@ -87,11 +87,7 @@ class OffloadStage:
             case Part.COUNTERS:
                 return panels.counters(cast, state.totals - self._before_first_step)
             case Part.TIMELINE:
-                timeline, note = self._timeline(*shot.axis)
-                picture = timeline.draw(state.t)
-                if note:
-                    picture["timeline", "note"] = Label(note, theme.MARGIN, timeline.bottom + 26, color=theme.FAINT)
-                return picture
+                return self._chart(*shot.axis).draw(state.t)
             case Part.FIGURES:
                 return bookends.figures(cast, arrival)
             case Part.TIME_SPLIT:
