@@ -91,3 +91,10 @@ def test_bytes_per_token_are_called_an_average_where_tokens_differ(recording, ma
     scene = Compare(*(tracereel.read(recording(name)).run() for name in names))
     screen = next(screen for beat, _, screen in moments(scene) if beat.shot.stage == "figures")
     assert "copied per token" + ", on average" * averaged in [seen.text for seen in screen.texts]
+
+
+@pytest.mark.parametrize(("names", "title"), [(PAIRS[2], "The rest"), (PAIRS[1], "Model")])
+def test_weights_off_the_gpu_are_the_rest_only_if_some_live_on_it(recording, manim_config, names, title):
+    scene = Compare(*(tracereel.read(recording(name)).run() for name in names))
+    screen = next(screen for beat, _, screen in moments(scene) if beat.shot.stage == "tiers" and beat.shot.focus)
+    assert screen.text(1, "row", "elsewhere") == title

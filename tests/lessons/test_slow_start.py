@@ -2,10 +2,13 @@
 
 import pytest
 
+from scenes.compare import Compare
 from scenes.storyboards.offload.cast import Cast
 from scenes.widgets.compare.offloads import OffloadsStage
 from scenes.widgets.offload.bookends import time_split
+from scenes.widgets.theme import LEFT, RIGHT
 from simulator.trace.comparison.offloads import Comparison
+from tests.lessons.screen import layout_faults, moments
 from tests.lessons.test_offload_storyboard import captions_of
 from tests.trace import by_hand
 
@@ -70,3 +73,20 @@ def test_the_last_word_takes_its_reason_from_the_later_passes(tmp_path):
     comparison = Comparison(cold, warm)
     assert "300 ns less on computing" in comparison.cause
     assert comparison.answer.endswith("after the first token too, by 30 ns per token: it loads the weights faster.")
+
+
+@pytest.mark.parametrize("other", [(0, 0), (40, 40), (100, 200)])
+def test_a_comparison_charts_the_later_passes_while_it_speaks_of_them(tmp_path, manim_config, other):
+    scene = Compare(*(two_passes(tmp_path, extra).run() for extra in ((600, 0), other)))
+    verdict = [screen for beat, _, screen in moments(scene) if beat.shot.stage == "split"]
+    for screen, times, meaning in (
+        (verdict[0], (350, 50 + sum(other) / 2), "per token, on average"),
+        *((screen, (50, 50 + other[1]), "per later token, on average") for screen in verdict[-2:]),
+    ):
+        assert layout_faults(screen) == []
+        for side, time in enumerate(times):
+            assert screen.text(side, "figure", "time") == f"{time:.0f} ns"
+            assert screen.text(side, "figure", "time", "meaning") == meaning
+            assert screen.items[side, "share", "between layers"].right == pytest.approx(
+                LEFT + (RIGHT - LEFT) * time / 350
+            )

@@ -24,6 +24,7 @@ class Shot(Stretch):
     windows: tuple[tuple[int, int], ...]  # the stretch of each trace that the clock covers; both start at its zero
     focus: int | None = None  # the side that the caption speaks of
     ringed: tuple[int, int] | None = None  # the stretch of that side's trace that it speaks of
+    without_first: bool = False  # the averages leave a slow first pass out
 
     @property
     def length(self) -> int:
@@ -52,12 +53,13 @@ def offloads_storyboard(comparison: Comparison, casts: list[Cast]) -> Storyboard
             if (line := _cost_of_slots(sides[i], casts[i], casts[1 - i]))
         ),
     ]
-    winner = None if comparison.is_a_tie or comparison.won_at_the_start else int(comparison.faster is sides[1])
+    tied, slow_start = comparison.is_a_tie, comparison.slow_start
+    winner = None if tied or comparison.won_at_the_start else int(comparison.faster is sides[1])
     closing = [
         Beat(comparison.result, Shot("figures", whole), 1.0, read_first=False),
         Beat(comparison.cause, Shot("split", whole), 1.2, read_first=False),
-        *(Beat(remark, Shot("split", whole)) for remark in comparison.remarks),
-        Beat(comparison.answer, Shot("split", whole, focus=winner)),
+        *(Beat(line, Shot("split", whole, without_first=line == slow_start)) for line in comparison.remarks),
+        Beat(comparison.answer, Shot("split", whole, winner, without_first=bool(slow_start) and not tied)),
     ]
     chapters = [
         Chapter("question", "Which way is faster?", opening),

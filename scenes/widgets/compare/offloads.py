@@ -137,7 +137,8 @@ class OffloadsStage:
             return {}
         homes = " and ".join(cast.title(row) for row, tier in cast.tiers.items() if row != "gpu" and tier.units)
         box = Box(LEFT, top, size * self.floors[side].scale, 60, theme.STORED)
-        return row_title("elsewhere", "The rest", format_bytes(size), top + 30) | {
+        title = "The rest" if cast.tiers["gpu"].placed_bytes else "Model"
+        return row_title("elsewhere", title, format_bytes(size), top + 30) | {
             ("elsewhere",): box,
             ("elsewhere", "home"): Label(homes, LEFT + 16, top + 30, Type.LABEL, bold=True),
         }
@@ -156,8 +157,9 @@ class OffloadsStage:
 
     def _result(self, side: int, top: float, shot: Shot, progress: float) -> Picture:
         own, noun, cast = self.comparison.sides[side], self.comparison.noun, self.casts[side]
-        picture = figure("time", format_time(own.time), f"per {noun}, on average", LEFT, top + 84)
-        meaning = f"{cast.copied} per {noun}" + ", on average" * any(each.passes_differ for each in self.casts)
+        own, which = replace(own, without_first=shot.without_first), f"{'later ' * shot.without_first}{noun}"
+        picture = figure("time", format_time(own.time), f"per {which}, on average", LEFT, top + 84)
+        meaning = f"{cast.copied} per {which}" + ", on average" * any(each.passes_differ for each in self.casts)
         picture |= figure("loaded", format_bytes(own.loaded), meaning, LEFT + 400, top + 84, theme.TRANSIT)
         picture |= figure(
             "peak",
@@ -167,7 +169,9 @@ class OffloadsStage:
             top + 84,
             theme.RESIDENT,
         )
-        scale, x = (RIGHT - LEFT) / max(1, self.comparison.slower.time), float(LEFT)
+        # The scale stays when a slow first pass is left out, so that the bars are seen to shrink.
+        later = [each.summary.later_time for each in self.comparison.sides if self.comparison.slow_start]
+        scale, x = (RIGHT - LEFT) / max(1, self.comparison.slower.time, *later), float(LEFT)
         if shot.stage == "figures":
             bar = Box(LEFT, top + 176, own.time * scale * ease(progress), 64, theme.MUTED, radius=4)
             return picture | {

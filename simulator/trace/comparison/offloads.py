@@ -170,7 +170,7 @@ class Comparison:
         times = " and ".join(
             f"{format_time(side.summary.later_time)} for “{side.name}”" for side in (self.faster, self.slower)
         )
-        return f"A slow first {self.noun} sways these averages. Later ones took {times}."
+        return f"A slow first {self.noun} sways the averages. Later ones took {times}."
 
     @property
     def won_at_the_start(self) -> bool:
