@@ -165,7 +165,7 @@ class OffloadsStage:
             "peak",
             format_bytes(cast.tiers["gpu"].peak_bytes),
             f"at most {cast.on_fast}",
-            LEFT + 800,
+            LEFT + (860 if self.comparison.slow_start else 800),  # "later" lengthens the line before it.
             top + 84,
             theme.RESIDENT,
         )
