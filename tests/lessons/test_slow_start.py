@@ -34,7 +34,7 @@ def two_passes(folder, extra_compute=(0, 0), extra_waiting=(0, 0)):
 @pytest.mark.parametrize(
     ("compute", "waiting", "blame"),
     [
-        ((300, 0), (0, 0), "After the first token, the main cost was copying, above all from disk."),
+        ((300, 0), (0, 0), "After the first token, the main cost was copying, from disk and CPU RAM alike."),
         ((10, 10), (300, 0), "After the first token, the main cost was computing, not copying."),
         ((300, 10), (0, 0), "What held this run back most was still computing, not copying."),
         ((20, 0), (0, 0), "What held this run back most was still computing, not copying."),

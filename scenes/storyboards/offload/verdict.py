@@ -1,10 +1,14 @@
 """The last chapter: what the run cost, and what held it back."""
 
+from collections import Counter
+
 from scenes.storyboards.offload.cast import Cast
 from scenes.storyboards.offload.shots import Part, Script
 from scenes.storyboards.words import ENDINGS
 from simulator.trace.quantities import counted, format_bytes, format_share
 from simulator.trace.replay import Totals
+
+_CLEAR_LEAD = 1.25  # how many times longer one source of copies must take to be singled out
 
 
 def verdict(cast: Cast, script: Script) -> None:
@@ -61,6 +65,10 @@ def _is_copy_bound(cast: Cast, totals: Totals) -> bool:
 
 
 def _copying(cast: Cast, totals: Totals) -> str:
-    (source, _), _ = totals.routes.most_common(1)[0]
-    above_all = "above all " * (len(totals.routes) > 1)
-    return f"{'mapping' if cast.maps else 'copying'}, {above_all}from {cast.phrase(cast.kind(source))}"
+    times = Counter[str]()
+    for (source, _), time in totals.routes.items():
+        times[cast.phrase(cast.kind(source))] += time
+    action, (most, *others) = "mapping" if cast.maps else "copying", [source for source, _ in times.most_common()]
+    if others and times[most] < _CLEAR_LEAD * times[others[0]]:
+        return f"{action}, from {most} and {others[0]} alike"
+    return f"{action}, {'above all ' * bool(others)}from {most}"
