@@ -4,9 +4,12 @@ import pytest
 
 import tracereel
 from scenes.compare import Compare
+from scenes.storyboards.compare.sights import needless_copy
+from scenes.storyboards.offload.cast import Cast
 from scenes.widgets import theme
+from scenes.widgets.compare.offloads import OffloadsStage
 from simulator.trace.comparison.offloads import Comparison
-from simulator.trace.events import Transfer, Wait
+from simulator.trace.events import Evict, Transfer, Wait
 from simulator.trace.quantities import format_bytes, format_time
 from simulator.trace.replay import Replay
 from tests.commands import assert_bad_input
@@ -98,3 +101,35 @@ def test_weights_off_the_gpu_are_the_rest_only_if_some_live_on_it(recording, man
     scene = Compare(*(tracereel.read(recording(name)).run() for name in names))
     screen = next(screen for beat, _, screen in moments(scene) if beat.shot.stage == "tiers" and beat.shot.focus)
     assert screen.text(1, "row", "elsewhere") == title
+
+
+@pytest.mark.parametrize(
+    ("names", "sides"), [(("lru", "farthest"), [0]), (("farthest", "lru"), [1]), (("lru", "lru"), [])]
+)
+def test_a_needless_copy_is_ringed_on_the_side_that_copies_more(recording, names, sides):
+    runs = [tracereel.read(recording(name)).run() for name in names]
+    shots = [beat.shot for beat in OffloadsStage(*runs).storyboard.beats if "had dropped" in beat.caption]
+    assert [shot.focus for shot in shots] == sides
+    assert all(shot.ringed in [(copy.t, copy.end) for copy in runs[shot.focus].select(Transfer)] for shot in shots)
+
+
+@pytest.mark.parametrize("name", ["farthest", "cached_ahead"])
+def test_a_needless_copy_was_dropped_by_one_cache_and_kept_by_the_other(recording, name):
+    dropper, keeper = (Cast(tracereel.read(recording(each)).run()) for each in ("lru", name))
+    copies = {step.t: needless_copy(dropper, dropper.steps[-1], keeper, step) for step in keeper.steps[1:]}
+    assert any(copies.values())
+    for start, copy in filter(lambda item: item[1], copies.items()):
+        dropped, also_dropped = (
+            [e.t for e in cast.run.select(Evict) if (e.unit, e.tier) == (copy.unit, copy.dst)]
+            for cast in (dropper, keeper)
+        )
+        uses = [compute.t for compute in keeper.computes if copy.unit in compute.units]
+        before, turn = max(t for t in uses if t < start), min(t for t in uses if t >= start)
+        assert min(dropped) <= copy.t
+        assert not any(before < t < turn for t in also_dropped)
+
+
+@pytest.mark.parametrize(("name", "said"), [("toy", 0), pytest.param("t5", 1, marks=pytest.mark.slow)])
+def test_layers_that_a_typical_token_skips_are_accounted_for(recording, name, said):
+    run = tracereel.read(recording(name)).run()
+    assert sum("for the first token only" in beat.caption for beat in OffloadsStage(run, run).storyboard.beats) == said

@@ -5,11 +5,13 @@ from typing import Literal
 
 from scenes.storyboards.beats import Beat, Chapter, Storyboard
 from scenes.storyboards.clock import Stretch, calm_slowdown, slowdown_to_fill
+from scenes.storyboards.compare import sights
 from scenes.storyboards.offload.cast import Cast
+from scenes.storyboards.offload.later_tokens import skipped_layers
 from scenes.storyboards.offload.naming import subject
 from scenes.storyboards.words import STAND_IN, VERDICT, conditions_of
 from simulator.trace.comparison.offloads import Comparison, Side
-from simulator.trace.events import Compute, Step, Transfer
+from simulator.trace.events import Step
 from simulator.trace.quantities import counted, format_bytes, format_time
 from simulator.trace.replay import Replay
 
@@ -142,13 +144,14 @@ def _one_pass(comparison: Comparison, casts: list[Cast], steps: list[Step]) -> l
             f"Here is a typical {noun} from each. A chart records when weights come in, and when layers compute.",
             Shot("charts", windows),
         ),
+        *(Beat(line, Shot("charts", windows)) for line in _skipped(casts)),
         *(
             Beat(
                 f"“{names[side]}” is ahead: it copied {ahead} while the {noun} before was computed.",
                 Shot("charts", windows, focus=side),
             )
             for side in (0, 1)
-            if (ahead := _copied_ahead(casts[side], steps[side]))
+            if (ahead := sights.copied_ahead(casts[side], steps[side]))
         ),
         play("Both start together. Where the compute is hatched, it stands still and waits for weights.", 0, quick),
     ]
@@ -161,36 +164,28 @@ def _one_pass(comparison: Comparison, casts: list[Cast], steps: list[Step]) -> l
             )
         )
     for side, cast in enumerate(casts):
-        if overlap := _overlap(cast, steps[side]):
+        if overlap := sights.overlap(cast, steps[side]):
             copy, compute = overlap
             running = subject([layer for layer in cast.layers if layer.name == compute.module])
             caption = f"Look here: “{names[side]}” copies {cast.who([copy.unit]).text} while {running} computes."
             ringed = min(copy.t, compute.t), max(copy.end, compute.end)
             beats.append(Beat(caption, Shot("charts", windows, side, ringed, start=slow, end=slow)))
+        if again := sights.needless_copy(cast, steps[side], casts[1 - side], steps[1 - side]):
+            who = cast.who([again.unit])
+            caption = (
+                f"Look here: “{names[side]}” had dropped {who}, and must copy {who.verb('it', 'them')} again. "
+                f"“{names[1 - side]}” kept {who.verb('it', 'them')}."
+            )
+            beats.append(Beat(caption, Shot("charts", windows, side, (again.t, again.end), start=slow, end=slow)))
     waits = [Replay(cast.run).between(step.t, step.end).waiting for cast, step in zip(casts, steps, strict=True)]
     caption = f"In this {noun}, “{names[0]}” waited {format_time(waits[0])}, and “{names[1]}” {format_time(waits[1])}."
     return [*beats, Beat(caption, Shot("charts", windows, start=slow, end=slow))]
 
 
-def _overlap(cast: Cast, step: Step) -> tuple[Transfer, Compute] | None:
-    """The first large copy within the step that runs beside most of a large layer."""
-    computes = [c for c in cast.computes if step.t <= c.t < step.end and any(map(cast.is_major, c.units))]
-    pairs = (
-        (copy, compute)
-        for copy in cast.streams
-        if step.t <= copy.t and copy.end <= step.end and copy.reason == "prefetch" and cast.is_major(copy.unit)
-        for compute in computes
-        if cast.kind(copy.dst) == "gpu" and min(copy.end, compute.end) - max(copy.t, compute.t) > compute.dur / 2
-    )
-    return next(pairs, None)
-
-
-def _copied_ahead(cast: Cast, step: Step) -> str | None:
-    held = Replay(cast.run).at(step.t).held[cast.tiers["gpu"].name]
-    units = [
-        unit for unit, copy in held.items() if copy.usable and copy.transfer and copy.transfer.reason == "prefetch"
-    ]
-    return cast.who(units).text if units and not cast.caches else None
+def _skipped(casts: list[Cast]) -> list[str]:
+    """Why some layers are on neither chart."""
+    lines = [skipped_layers(cast) for cast in casts if cast.first_pass_only]
+    return lines[:1] if len(lines) == 2 and lines[0] == lines[1] else []
 
 
 def _race(comparison: Comparison, windows: tuple[tuple[int, int], ...], count: int) -> list[Beat[Shot]]:
@@ -198,6 +193,6 @@ def _race(comparison: Comparison, windows: tuple[tuple[int, int], ...], count: i
         return []
     length = max(end - start for start, end in windows)
     shot = Shot("charts", windows, end=length, slowdown=slowdown_to_fill(9, length), lapse=True)
-    return [
-        Beat(f"Now {counted(count, comparison.noun)} of each, from the first, on the same clock.", shot, shot.seconds)
-    ]
+    noun = comparison.noun
+    caption = f"Now {counted(count, noun)} of each, from the first. The charts add up each {noun}’s times."
+    return [Beat(caption, shot, shot.seconds)]

@@ -55,10 +55,14 @@ def _skipped(cast: Cast, script: Script) -> None:
         caption = f"The encoder has read {cast.encoded}, and is done. Every later {noun} skips it."
         script.hold(caption, spotlight=lit, brackets_encoder=True)
         return
-    script.hold(
+    script.hold(skipped_layers(cast), spotlight=lit)
+
+
+def skipped_layers(cast: Cast) -> str:
+    noun, who = cast.summary.step_noun, cast.who(cast.first_pass_only)
+    return (
         f"{sentence(who.text)} {who.verb('was', 'were')} needed for the first {noun} only. "
-        f"Every later {noun} skips {who.verb('it', 'them')}.",
-        spotlight=lit,
+        f"Every later {noun} skips {who.verb('it', 'them')}."
     )
 
 
