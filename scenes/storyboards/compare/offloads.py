@@ -126,10 +126,7 @@ def _one_pass(comparison: Comparison, casts: list[Cast], steps: list[Step]) -> l
     windows, noun = tuple((step.t, step.end) for step in steps), comparison.noun
     first, second = sorted((0, 1), key=lambda index: steps[index].dur)
     quick, slow = steps[first].dur, steps[second].dur
-    starts = [
-        [c.t for c in cast.computes if step.t <= c.t < step.end and any(map(cast.is_major, c.units))]
-        for cast, step in zip(casts, steps, strict=True)
-    ]
+    starts = [[c.t for c in cast.major_computes_in(step)] for cast, step in zip(casts, steps, strict=True)]
     calm = calm_slowdown(starts)
     lapse = calm * slow / 1e9 > 2 * _LONGEST_PLAY
     slowdown = max(0 if lapse else calm, slowdown_to_fill(_LONGEST_PLAY, slow))

@@ -7,13 +7,13 @@ from simulator.trace.replay import Replay
 
 def overlap(cast: Cast, step: Step) -> tuple[Transfer, Compute] | None:
     """The first large copy within the step that runs beside most of a large layer."""
-    computes = [c for c in cast.computes if step.t <= c.t < step.end and any(map(cast.is_major, c.units))]
+    computes = cast.major_computes_in(step)
     pairs = (
         (copy, compute)
-        for copy in cast.streams
-        if step.t <= copy.t and copy.end <= step.end and copy.reason == "prefetch" and cast.is_major(copy.unit)
+        for copy in _large_copies(cast, step)
+        if copy.reason == "prefetch"
         for compute in computes
-        if cast.kind(copy.dst) == "gpu" and min(copy.end, compute.end) - max(copy.t, compute.t) > compute.dur / 2
+        if min(copy.end, compute.end) - max(copy.t, compute.t) > compute.dur / 2
     )
     return next(pairs, None)
 
@@ -30,9 +30,8 @@ def needless_copy(cast: Cast, step: Step, other: Cast, other_step: Step) -> Tran
     """The first large copy of something that this cache had dropped, and that the other run has kept since last use."""
     if not cast.caches or _needed(cast, step) <= _needed(other, other_step):
         return None
-    kept, used = _kept(other, other_step), {unit for c in cast.computes if c.end <= step.t for unit in c.units}
-    copies = (copy for copy in _copies_in(cast) if step.t <= copy.t and copy.end <= step.end)
-    return next((copy for copy in copies if copy.unit in kept & used and cast.is_major(copy.unit)), None)
+    units = _kept(other, other_step).intersection(_last_uses(cast, step))
+    return next((copy for copy in _large_copies(cast, step) if copy.unit in units), None)
 
 
 def _needed(cast: Cast, step: Step) -> int:
@@ -43,9 +42,17 @@ def _copies_in(cast: Cast) -> list[Transfer]:
     return [copy for copy in cast.streams if cast.kind(copy.dst) == "gpu"]
 
 
+def _large_copies(cast: Cast, step: Step) -> list[Transfer]:
+    return [copy for copy in _copies_in(cast) if step.t <= copy.t and copy.end <= step.end and cast.is_major(copy.unit)]
+
+
+def _last_uses(cast: Cast, before: Step) -> dict[str, int]:
+    return {unit: compute.end for compute in cast.computes if compute.end <= before.t for unit in compute.units}
+
+
 def _kept(cast: Cast, step: Step) -> set[str]:
     """The units that this step uses, with no copy since their last use before it."""
-    last_use = {unit: compute.end for compute in cast.computes if compute.end <= step.t for unit in compute.units}
-    used = {unit for compute in cast.computes if step.t <= compute.t < step.end for unit in compute.units}
+    last_use = _last_uses(cast, step)
+    used = {unit for compute in cast.computes_in(step) for unit in compute.units}
     copied = {copy.unit for copy in _copies_in(cast) if last_use.get(copy.unit, 0) <= copy.t < step.end}
     return used.intersection(last_use) - copied

@@ -113,12 +113,18 @@ class Cast:
         slivers = len(layers) - len(spoken)
         return subject(spoken, slivers if every_one or slivers > _MOST_PASSED_OVER else 0)
 
+    def computes_in(self, step: Step) -> list[Compute]:
+        return [compute for compute in self.computes if step.t <= compute.t < step.end]
+
+    def major_computes_in(self, step: Step) -> list[Compute]:
+        return [compute for compute in self.computes_in(step) if any(map(self.is_major, compute.units))]
+
     def _needed_only_at_first(self) -> set[str]:
         """Units that no later pass uses, as an encoder's."""
         if len(self.steps) < 2:
             return set()
         step = self.steps[0]
-        first = {unit for compute in self.computes if step.t <= compute.t < step.end for unit in compute.units}
+        first = {unit for compute in self.computes_in(step) for unit in compute.units}
         later = {unit for compute in self.computes if compute.t >= step.end for unit in compute.units}
         return first - later
 
