@@ -201,3 +201,12 @@ def test_a_time_lapse_shows_the_layers_that_the_cache_keeps(recording, name):
                 assert cell.is_filled(theme.RESIDENT)
     assert kept
     assert any(kept) or name == "lru"
+
+
+def test_a_fade_that_is_cut_short_ends_before_the_last_frame_of_its_beat(recording):
+    stage = Offload(tracereel.read(recording("toy")).run()).stage
+    beat = next(beat for beat in stage.storyboard.beats if "simply dropped" in beat.caption)
+    slow = dataclasses.replace(beat, shot=dataclasses.replace(beat.shot, lingering=60))
+    stage._new_parts[slow] = stage._new_parts[beat]
+    fading = [any(key[0] == "ghost" for key in stage.draw(slow, slow.seconds - frames / 15)) for frames in (2, 1)]
+    assert fading == [True, False]

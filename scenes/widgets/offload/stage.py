@@ -26,6 +26,7 @@ from simulator.trace.trace import Run
 
 _TIER_PARTS = {"gpu": Part.GPU, "cpu": Part.CPU, "disk": Part.DISK}
 _FLOW_FADE = 0.3
+_LAST_FRAME = 0.07  # seconds before a beat ends: its last frame comes no sooner, even at 15 frames a second
 _TO_CENTRE_STAGE = 150
 
 
@@ -144,7 +145,7 @@ class OffloadStage:
                 break
             if eviction.t > shot.start and self._ghost_replay.at(eviction.t - 1).held[eviction.tier].get(eviction.unit):
                 when = beat.motion_start + beat.motion * (eviction.t - shot.start) / (shot.end - shot.start)
-                age = (elapsed - when) / min(shot.lingering, beat.seconds - when - 0.05)
+                age = (elapsed - when) / min(shot.lingering, beat.seconds - when - _LAST_FRAME)
                 if age < 1:
                     picture |= traffic.ghost(
                         self.cast, self.floor, self._ghost_replay.at(eviction.t - 1), eviction, age
