@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.pipelining import PipelineStage
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from simulator.devices.base import Device, Mark
 from simulator.devices.journal import Journal
 from simulator.errors import RunError
+from simulator.pipelining.older_torch import MaskPassingStage
 from simulator.trace import events
 
 Tensors = tuple[torch.Tensor, ...]
@@ -94,7 +94,7 @@ def counting_activations(sizes: dict[int, int]) -> Any:
     return torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor)
 
 
-class RecordedStage(PipelineStage):
+class RecordedStage(MaskPassingStage):
     """Notes each item where torch's schedule executes it."""
 
     def attach(self, journal: Journal, clock: Device) -> None:
