@@ -38,15 +38,23 @@ class Packing:
         )
 
     def unpack(self, tensors: Tensors) -> Any:
-        remaining = iter(tensors)
+        remaining = (
+            torch.view_as_complex(tensor) if dtype.is_complex else tensor
+            for tensor, (_, dtype) in zip(tensors, self.forms, strict=True)
+        )
         return tree_unflatten(
             [next(remaining) if t else c for c, t in zip(self.constants, self.is_tensor, strict=True)], self.shape
         )
 
 
+def _as_real(tensor: torch.Tensor) -> torch.Tensor:
+    """torch returns gradients for floating tensors alone, so a complex one travels as pairs of floats."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
 def packed(value: Any) -> Tensors:
     """torch expects a gradient for every floating tensor that it sends, even one from frozen layers."""
-    tensors = (leaf.contiguous() for leaf in tree_flatten(value)[0] if isinstance(leaf, torch.Tensor))
+    tensors = (_as_real(leaf).contiguous() for leaf in tree_flatten(value)[0] if isinstance(leaf, torch.Tensor))
     wanted = torch.is_grad_enabled()
     return tuple(
         t.detach().requires_grad_() if wanted and t.is_floating_point() and not t.requires_grad else t for t in tensors

@@ -1,5 +1,6 @@
 """What the ranks run. It is in a module of its own so that they need not import the tests."""
 
+import copy
 import os
 
 import pytest
@@ -100,6 +101,27 @@ def match_the_unsplit_model(folder, device, progress):
         pipe.step(inputs, targets[:3], structured_loss)
     with pytest.raises(tracereel.TracereelError, match="at least 3 micro-batches"):
         pipe.step(*structured_batch(2), structured_loss)
+    return True
+
+
+class Spectrum(nn.Linear):
+    def forward(self, x):
+        return x, torch.fft.rfft(super().forward(x)).conj()
+
+
+class Waveform(nn.Linear):
+    def forward(self, value):
+        return super().forward(value[0] + torch.fft.irfft(value[1]))
+
+
+def train_through_a_spectrum(device, progress):
+    torch.manual_seed(0)
+    whole, x = nn.Sequential(Spectrum(4, 4), Waveform(4, 4)), torch.randn(6, 4)
+    pipe = tracereel.pipeline(copy.deepcopy(whole), microbatches=2)
+    nn.functional.mse_loss(whole(x), x).backward()
+    pipe.step(x, x, nn.functional.mse_loss)
+    expected = [p.grad for p in whole[dist.get_rank()].parameters()]
+    torch.testing.assert_close([p.grad for p in pipe.parameters()], expected)
     return True
 
 

@@ -18,6 +18,7 @@ from tests.pipelining.stacks import (
     die_in_the_second_step,
     load_layers_with_closures,
     match_the_unsplit_model,
+    train_through_a_spectrum,
     work_in_place_and_change_shape,
 )
 
@@ -53,6 +54,10 @@ def test_every_row_is_in_one_micro_batch():
 
 def test_outputs_and_gradients_match_through_structures_ties_frozen_layers_and_uneven_batches(tmp_path):
     assert launch(partial(match_the_unsplit_model, tmp_path), 3) == [True] * 3
+
+
+def test_gradients_flow_back_through_complex_tensors():
+    assert launch(train_through_a_spectrum, 2) == [True] * 2
 
 
 @pytest.mark.gpu
