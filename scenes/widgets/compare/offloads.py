@@ -31,6 +31,16 @@ _CACHE_NAME_ROOM = 70  # A cache is named from the side, and its name must not r
 _SHARES = {"computing": theme.COMPUTING, "waiting": theme.WAITING, "between layers": theme.OUTLINE}
 
 
+def _copy_lanes(cast: Cast) -> tuple[dict[str, str], list[str], str]:
+    """The routes that share one lane into the GPU, those that keep their own, and the shared lane's name."""
+    inward = "Mapping" if cast.maps else "Copying"
+    routes = {(t.src, t.dst) for t in cast.streams}
+    lane_of = {route_name(cast, route): inward for route in routes if cast.kind(route[1]) == "gpu"}
+    # A wait for the disk would otherwise have nothing above it.
+    reads = [name for route in sorted(routes) if (name := route_name(cast, route)) not in lane_of]
+    return lane_of, reads, inward
+
+
 class OffloadsStage:
     def __init__(self, first: Run, second: Run) -> None:
         self.comparison = Comparison(first, second)
@@ -40,6 +50,7 @@ class OffloadsStage:
         scale = room / max(1, *(Floor(cast).drawn_bytes(cast.tiers["gpu"]) for cast in casts))
         self.floors = [Floor(cast, scale) for cast in casts]
         self._replays = [Replay(first), Replay(second)]
+        self._lanes = [_copy_lanes(cast) for cast in casts]
         self._chart = functools.cache(lambda side, start, end: Chart(casts[side], start, end))
         self._lapse = functools.cache(lambda side, start, end: Lapse(casts[side], self.floors[side], start, end))
         self._totals_at = functools.cache(lambda side, t: Replay(casts[side].run).between(0, t))
@@ -144,13 +155,8 @@ class OffloadsStage:
         }
 
     def _timeline(self, side: int, bars: list[Bar], start: int, length: int) -> Timeline:
-        cast = self.casts[side]
-        inward = "Mapping" if cast.maps else "Copying"
-        routes = {(t.src, t.dst) for t in cast.streams}
-        lanes = {route_name(cast, route): inward for route in routes if cast.kind(route[1]) == "gpu"}
-        # A wait for the disk would otherwise have nothing above it.
-        reads = [name for route in sorted(routes) if (name := route_name(cast, route)) not in lanes]
-        bars = [replace(bar, lane=lanes.get(bar.lane, bar.lane)) for bar in bars]
+        lane_of, reads, inward = self._lanes[side]
+        bars = [replace(bar, lane=lane_of.get(bar.lane, bar.lane)) for bar in bars]
         bottom = _TOPS[side] + 268
         top = bottom - (120 if reads else 92)
         return Timeline([*reads, inward, COMPUTE_LANE], bars, start, start + length, top, bottom)
