@@ -1,7 +1,9 @@
 """Models for the tests: real ones from the Hub, and small seeded ones built from a config."""
 
+import json
 import os
 import shutil
+import sys
 from contextlib import contextmanager
 
 import pytest
@@ -74,8 +76,28 @@ def edited_checkpoint(folder):
     save_file(tensors, path)
 
 
-def reference(folder, auto_class=AutoModelForCausalLM, dtype="auto"):
-    model = auto_class.from_pretrained(folder, dtype=dtype)
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def with_own_code(llama, tmp_path, monkeypatch, methods=""):
+    folder = shutil.copytree(llama, tmp_path / "custom")
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.setattr("sys.path", [*sys.path])
+    (folder / "own.py").write_text(
+        f"open({str(tmp_path / 'ran')!r}, 'w').close()\n"
+        "from transformers import LlamaConfig, LlamaForCausalLM\n"
+        "class OwnConfig(LlamaConfig):\n    model_type = 'own'\n"
+        "class OwnModel(LlamaForCausalLM):\n    config_class = OwnConfig\n" + methods
+    )
+    auto_map = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
+    edit_config(folder, model_type="own", architectures=["OwnModel"], auto_map=auto_map)
+    return folder
+
+
+def reference(folder, auto_class=AutoModelForCausalLM, dtype="auto", **options):
+    model = auto_class.from_pretrained(folder, dtype=dtype, **options)
     for parameter in (*model.parameters(), *model.buffers()):
         parameter.data = parameter.data.clone()
     return model

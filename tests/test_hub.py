@@ -13,11 +13,11 @@ from tests.commands import assert_bad_input
 NAME, COMMIT = "some/model", "a" * 40
 SMALL = {"config.json", "tokenizer.json"}
 SHARDS = {"model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"}
-OTHERS = {"pytorch_model.bin", "modeling.py", "README.md", "onnx/config.json"}
+OTHERS = {"pytorch_model.bin", "modeling.py", "README.md", "onnx/config.json", "custom_generate/generate.py"}
 
 
 class Mirror(BaseHTTPRequestHandler):
-    """Each file holds its own name."""
+    """Each file holds its own name, unless it is given other contents."""
 
     def do_GET(self):
         path = self.path.partition("?")[0]
@@ -26,7 +26,7 @@ class Mirror(BaseHTTPRequestHandler):
             siblings = [{"rfilename": name} for name in self.server.files]
             self.answer(200, json.dumps({"id": NAME, "sha": COMMIT, "siblings": siblings}).encode())
         elif file in self.server.files - self.server.withheld:
-            self.answer(200, file.encode())
+            self.answer(200, self.server.contents.get(file, file).encode())
         else:
             self.answer(404, b"")
 
@@ -47,7 +47,7 @@ class Mirror(BaseHTTPRequestHandler):
 @pytest.fixture
 def mirror(monkeypatch, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Mirror) as server:
-        server.files, server.withheld = SMALL | SHARDS | OTHERS, set()
+        server.files, server.withheld, server.contents = SMALL | SHARDS | OTHERS, set(), {}
         threading.Thread(target=server.serve_forever, daemon=True).start()
         monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
         monkeypatch.setenv("HF_HOME", str(tmp_path))
@@ -74,20 +74,36 @@ def locate(python, mirror):
 
 def files_of(result):
     assert result.returncode == 0, result.stderr
-    files = list(Path(result.stdout.strip()).iterdir())
-    assert all(file.read_text() == file.name for file in files)
-    return {file.name for file in files}
+    folder = Path(result.stdout.strip())
+    files = {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}
+    assert all((folder / file).read_text() == file for file in files - {"config.json"})
+    return files
 
 
 def test_each_download_adds_only_what_it_needs(locate):
     assert files_of(locate(weights=False)) == SMALL
     assert files_of(locate()) == SMALL | SHARDS
-    assert files_of(locate(trusted=True)) == SMALL | SHARDS | {"modeling.py"}
+    assert files_of(locate(trusted=True)) == SMALL | SHARDS | {"modeling.py", "custom_generate/generate.py"}
 
 
 def test_pickled_weights_are_fetched_where_there_are_no_others(locate, mirror):
     mirror.files -= SHARDS
     assert files_of(locate()) == SMALL | {"pytorch_model.bin"}
+
+
+@pytest.mark.parametrize(
+    ("named", "files"),
+    [
+        ("own.safetensors", {"own.safetensors"}),
+        ("own.safetensors.index.json", {"own.safetensors.index.json", "own-1.safetensors", "own-2.safetensors"}),
+    ],
+)
+def test_the_weights_that_the_config_names_are_fetched_and_found_again(locate, mirror, named, files):
+    mirror.files |= files
+    mirror.contents = {"config.json": json.dumps({"transformers_weights": named})}
+    assert files_of(locate()) == SMALL | files
+    disconnect(mirror)
+    assert files_of(locate()) == SMALL | files
 
 
 def test_a_downloaded_model_needs_no_hub(locate, mirror):

@@ -4,6 +4,7 @@ Files are fetched one by one, as `from_pretrained` does. `snapshot_download` nee
 without it fails, or returns a cached folder that may be incomplete.
 """
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from fnmatch import fnmatchcase
@@ -19,6 +20,7 @@ from simulator.errors import InputError
 
 _CONFIG = "config.json"
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
+_CODE = ["*.py", "custom_generate/*"]
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 _DOWNLOADS_AT_ONCE = 8
 _WAYS_OUT = "Give a Hub name such as openai-community/gpt2, a local folder, or `toy`."
@@ -41,18 +43,32 @@ def download(name: str, weights: bool, code: bool) -> Path:
         if folder := _cached(name, weights):
             return folder
         raise InputError(hub_problem(name, error)) from error
-    files = [file.rfilename for file in listing.siblings or [] if "/" not in file.rfilename]
+    files = [file.rfilename for file in listing.siblings or []]
     if _CONFIG not in files:
         raise InputError(f"{name} has no {_CONFIG} on the Hub, so it is not a transformers model.")
     try:
-        folder = _fetch(name, _matching(files, _SMALL_FILES + ["*.py"] * code), listing.sha)[0].parent
+        small = _matching(files, _SMALL_FILES + _CODE * code)
+        folder = _fetch(name, small, listing.sha)[small.index(_CONFIG)].parent
         # Weights come last, so that a download cut short does not pass for a cached model.
         if weights:
-            _fetch(name, _weights_among(files), listing.sha)
+            _fetch(name, _weights_among(files, folder), listing.sha)
+    except InputError:
+        raise
     except Exception as error:
         raise InputError(hub_problem(name, error, listed=True)) from error
     _note_as_latest(folder)
     return folder
+
+
+def named_weights(folder: Path) -> str | None:
+    """The file of weights, or the index, that the config names in place of the usual one."""
+    try:
+        name = json.loads((folder / _CONFIG).read_bytes()).get("transformers_weights")
+    except (OSError, ValueError, AttributeError):
+        return None  # Reading the config says what is wrong with it.
+    if name is None or (isinstance(name, str) and not Path(name).is_absolute() and ".." not in Path(name).parts):
+        return name
+    raise InputError(f"transformers_weights in {folder / _CONFIG} must name a file in that folder, not {name!r}.")
 
 
 def hub_problem(name: str, error: Exception, listed: bool = False) -> str:
@@ -92,13 +108,17 @@ def _cached(name: str, weights: bool) -> Path | None:
     if not isinstance(config, str):
         return None
     folder = Path(config).parent
-    return folder if not weights or _weights_among([path.name for path in folder.iterdir()]) else None
+    files = [path.relative_to(folder).as_posix() for path in folder.rglob("*")]
+    return folder if not weights or _weights_among(files, folder) else None
 
 
-def _weights_among(files: list[str]) -> list[str]:
+def _weights_among(files: list[str], folder: Path) -> list[str]:
     """In one format only."""
+    if named := named_weights(folder):
+        return _matching(files, [named.replace(".safetensors.index.json", "-*.safetensors")])
     return next((found for pattern in _WEIGHTS if (found := _matching(files, [pattern]))), [])
 
 
 def _matching(files: list[str], patterns: list[str]) -> list[str]:
-    return [file for file in files if any(fnmatchcase(file, pattern) for pattern in patterns)]
+    """A `*` does not reach into folders."""
+    return [f for f in files if any(fnmatchcase(f, each) and f.count("/") == each.count("/") for each in patterns)]

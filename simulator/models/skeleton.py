@@ -8,8 +8,15 @@ from transformers import PreTrainedModel
 
 from simulator.errors import InputError, RunError
 from simulator.models.checkpoint import Checkpoint, open_checkpoint
-from simulator.models.sources import Source, locate, read_headers
-from simulator.models.transformers_adapter import build_skeleton, model_class, quiet_transformers, read_config
+from simulator.models.own_loader import has_own_loader, through_own_loader
+from simulator.models.sources import Source, locate, read_headers, weights_path
+from simulator.models.transformers_adapter import (
+    build_skeleton,
+    model_class,
+    quiet_transformers,
+    read_config,
+    require_plain_weights,
+)
 from simulator.paths import PathLike
 
 _DTYPES = {
@@ -44,9 +51,13 @@ class Skeleton:
         auto_class = None if auto_class is None else model_class(auto_class)
         source = locate(model, trust_remote_code, weights=not headers_only)
         config = read_config(source)
-        checkpoint = read_headers(source) if headers_only else open_checkpoint(source.folder)
+        require_plain_weights(source, config)
+        checkpoint = read_headers(source) if headers_only else open_checkpoint(weights_path(source))
         with torch.inference_mode(False):
-            return cls(source, build_skeleton(source, config, checkpoint, _DTYPES[dtype_name], auto_class), checkpoint)
+            built = build_skeleton(source, config, checkpoint, _DTYPES[dtype_name], auto_class)
+            if has_own_loader(type(built)):
+                built = through_own_loader(built, source, checkpoint)
+        return cls(source, built, checkpoint)
 
     @property
     def settings(self) -> dict[str, Any]:

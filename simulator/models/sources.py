@@ -9,7 +9,7 @@ from huggingface_hub import get_safetensors_metadata
 from huggingface_hub.errors import NotASafetensorsRepoError
 
 from simulator.errors import InputError
-from simulator.models.hub import download, hub_problem
+from simulator.models.hub import download, hub_problem, named_weights
 from simulator.paths import PathLike, expanded
 
 if TYPE_CHECKING:
@@ -50,6 +50,11 @@ def name_of(model: PathLike) -> str:
     return folder.name
 
 
+def weights_path(source: Source) -> Path:
+    """The file that the config names, or else the folder."""
+    return source.folder / (named_weights(source.folder) or "")
+
+
 def read_headers(source: Source) -> "Checkpoint":
     """For a model that is not downloaded, the shapes alone, on the meta device."""
     import torch
@@ -58,16 +63,17 @@ def read_headers(source: Source) -> "Checkpoint":
     from simulator.models.checkpoint import Checkpoint, Stored, WeightsFile, open_checkpoint
 
     try:
-        return open_checkpoint(source.folder)
+        return open_checkpoint(weights_path(source))
     except InputError:
         if not source.on_hub:
             raise
+    no_headers = InputError(f"{source.name} has no safetensors headers to plan from. Download it, and give its folder.")
+    if named_weights(source.folder) not in (None, "model.safetensors", "model.safetensors.index.json"):
+        raise no_headers  # The Hub gives those of the usual files only.
     try:
         files = get_safetensors_metadata(source.name).files_metadata
     except NotASafetensorsRepoError:
-        raise InputError(
-            f"{source.name} has no safetensors headers to plan from. Download it, and give its folder."
-        ) from None
+        raise no_headers from None
     except Exception as error:
         raise InputError(hub_problem(source.name, error)) from error
     tensors = {

@@ -1,6 +1,7 @@
 """Builds a model's skeleton and matches checkpoint keys to it. All imports of transformers' internals are here."""
 
 import re
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -21,6 +22,7 @@ from transformers import (
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 from transformers.utils import logging
+from transformers.utils.import_utils import is_peft_available
 
 from simulator.errors import InputError
 from simulator.models.absent import compute_buffers, default_values
@@ -62,6 +64,25 @@ def read_config(source: Source, kind: Any = AutoConfig) -> PreTrainedConfig:
     return config
 
 
+def require_plain_weights(source: Source, config: PreTrainedConfig) -> None:
+    """Refuses what `from_pretrained` would add to the model, or swap in it."""
+    fusions = getattr(config, "fusion_config", None)
+    if isinstance(fusions, dict) and any(option is not False for option in fusions.values()):
+        raise InputError(
+            f"{source.folder / 'config.json'} has a fusion_config, and `load` does not fuse modules. "
+            "Remove that key, or load it with from_pretrained, and use `offload`."
+        )
+    if (source.folder / "adapter_config.json").is_file():
+        if is_peft_available():
+            raise InputError(
+                f"{source.name} holds a PEFT adapter, which `load` does not apply. "
+                "Merge it into the weights, or load it with from_pretrained, and use `offload`."
+            )
+        warnings.warn(
+            f"{source.name} holds a PEFT adapter. As in from_pretrained without peft, it is left out.", stacklevel=2
+        )
+
+
 def first_line(error: Exception) -> str:
     """With the next, if it only introduces that. The advice on a missing library is one wrapped paragraph."""
     if isinstance(error, ImportError):
@@ -73,11 +94,18 @@ def build_skeleton(
     source: Source, config: PreTrainedConfig, checkpoint: Checkpoint, dtype: torch.dtype | None, auto_class: Any
 ) -> PreTrainedModel:
     """The model as `from_pretrained` would build it, with every checkpoint tensor still on the meta device."""
-    folder = source.folder
     cls = auto_class or _named_class(config, source.trusted)
     # As in `from_pretrained`, a class reads the file with its own defaults, or only its own part of it.
     if (own_kind := getattr(cls, "config_class", None)) not in (None, type(config)):
         config = read_config(source, own_kind)
+    return build_from_config(source, config, checkpoint, dtype, cls)
+
+
+def build_from_config(
+    source: Source, config: PreTrainedConfig, checkpoint: Checkpoint, dtype: torch.dtype | None, cls: Any
+) -> PreTrainedModel:
+    folder = source.folder
+    config.name_or_path = str(folder)
     stored_dtypes = (stored.dtype for stored in checkpoint.tensors.values() if stored.dtype.is_floating_point)
     dtype = dtype or config.dtype or next(stored_dtypes, torch.float32)  # type: ignore[assignment]
     try:
@@ -98,13 +126,32 @@ def build_skeleton(
                 parameter.data = parameter.data.to(kept_dtype)
     compute_buffers(model)
     replace_valueless(model)
-    if model.can_generate() and (folder / "generation_config.json").is_file():
-        try:
-            model.generation_config = GenerationConfig.from_pretrained(folder)
-        except (OSError, ValueError) as error:
-            raise InputError(f"Cannot use {folder / 'generation_config.json'}: {first_line(error)}") from error
+    if model.can_generate():
+        _adopt_generation_settings(model, source)
     model.eval()
     return model
+
+
+def _adopt_generation_settings(model: Any, source: Source) -> None:
+    """Old checkpoints keep them in config.json, and a trusted one may bring a `generate` of its own."""
+    folder = source.folder
+    file = next(path for name in ("generation_config.json", "config.json") if (path := folder / name).is_file())
+    unused = ("generation_config", "from_pipeline", "cache_dir", "proxies", "token", "revision")
+    try:
+        if file.name != "config.json":  # transformers would pass over a damaged file without a word.
+            GenerationConfig.from_pretrained(folder)
+        if hasattr(model, "adjust_generation_fn"):
+            model.adjust_generation_fn(
+                **dict.fromkeys(unused),
+                from_auto_class=False,
+                pretrained_model_name_or_path=str(folder),
+                force_download=False,
+                local_files_only=True,
+                subfolder="",
+                trust_remote_code=source.trusted,
+            )
+    except (OSError, TypeError, ValueError) as error:
+        raise InputError(f"Cannot use {file}: {first_line(error)}") from error
 
 
 def model_class(auto_class: Any) -> Any:

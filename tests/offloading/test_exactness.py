@@ -1,6 +1,5 @@
 import json
 import shutil
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -24,6 +23,7 @@ from tests.models import (
     save_mimi,
     save_model,
     smallest,
+    with_own_code,
 )
 
 SMALL = {"vocab_size": 257, "hidden_size": 36, "num_hidden_layers": 3, "num_attention_heads": 2}
@@ -207,22 +207,6 @@ def test_an_offloaded_model_saves_all_its_weights(tmp_path):
     tracereel.load(folder, gpu=smallest(folder)).save_pretrained(tmp_path / "b")
     saved, original = (load_file(path / "model.safetensors") for path in (tmp_path / "b", folder))
     torch.testing.assert_close(saved, original, rtol=0, atol=0)
-
-
-def with_own_code(llama, tmp_path, monkeypatch, methods=""):
-    folder = shutil.copytree(llama, tmp_path / "custom")
-    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
-    monkeypatch.setattr("sys.path", [*sys.path])
-    (folder / "own.py").write_text(
-        f"open({str(tmp_path / 'ran')!r}, 'w').close()\n"
-        "from transformers import LlamaConfig, LlamaForCausalLM\n"
-        "class OwnConfig(LlamaConfig):\n    model_type = 'own'\n"
-        "class OwnModel(LlamaForCausalLM):\n    config_class = OwnConfig\n" + methods
-    )
-    auto_map = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
-    changes = {"model_type": "own", "architectures": ["OwnModel"], "auto_map": auto_map}
-    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
-    return folder
 
 
 def test_a_meta_tensor_that_remote_code_hides_is_refused_when_used(llama, tmp_path, monkeypatch):

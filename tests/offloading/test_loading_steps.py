@@ -1,0 +1,162 @@
+"""What `from_pretrained` does besides reading the usual weights. `load` does the same, or refuses."""
+
+import shutil
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+import tracereel
+from tests.models import edit_config, ids, llama_config, reference, save_model, smallest, with_own_code
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return save_model(tmp_path / "model", llama_config())
+
+
+def test_an_old_checkpoints_generation_settings_are_read_from_its_config(folder):
+    (folder / "generation_config.json").unlink()
+    edit_config(folder, num_beams=3, no_repeat_ngram_size=1, max_length=12)
+    expected = reference(folder).generate(ids())
+    assert len(set(expected[0].tolist())) == 12
+    assert torch.equal(tracereel.load(folder).generate(ids()), expected)
+
+
+def test_damaged_generation_settings_are_not_passed_over(folder):
+    (folder / "generation_config.json").write_text("{")
+    with pytest.raises(tracereel.TracereelError, match=r"Cannot use .*generation_config\.json"):
+        tracereel.load(folder)
+
+
+def test_a_checkpoints_own_generate_runs_only_on_the_flag(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    (folder / "custom_generate").mkdir()
+    (folder / "custom_generate" / "generate.py").write_text(
+        "def generate(model, inputs, **options):\n    return model(inputs).logits.argmin(-1)\n"
+    )
+    own, plain = (reference(folder, trust_remote_code=trusted) for trusted in (True, False))
+    options = {"inputs": ids(), "max_new_tokens": 2}
+    assert own.generate(**options).shape != plain.generate(**options).shape
+    with tracereel.record(tmp_path / "run.jsonl"):
+        assert torch.equal(tracereel.load(folder, trust_remote_code=True).generate(**options), own.generate(**options))
+    assert torch.equal(tracereel.load(folder).generate(**options), plain.generate(**options))
+
+
+def test_the_weights_that_the_config_names_win_over_the_usual_file(folder):
+    usual = reference(folder)(ids()).logits
+    doubled = {name: 2 * tensor for name, tensor in load_file(folder / "model.safetensors").items()}
+    save_file(doubled, folder / "other.safetensors")
+    edit_config(folder, transformers_weights="other.safetensors")
+    expected = reference(folder)(ids()).logits
+    assert not torch.equal(expected, usual)
+    assert torch.equal(tracereel.load(folder)(ids()).logits, expected)
+
+
+@pytest.mark.parametrize("name", ["../outside.safetensors", "{}/outside.safetensors", 7])
+def test_the_config_can_name_only_a_file_of_its_folder(folder, tmp_path, name):
+    shutil.copy(folder / "model.safetensors", tmp_path / "outside.safetensors")
+    edit_config(folder, transformers_weights=name.format(tmp_path) if isinstance(name, str) else name)
+    with pytest.raises(tracereel.TracereelError, match="transformers_weights"):
+        tracereel.load(folder)
+
+
+def test_an_adapter_is_refused_where_from_pretrained_would_apply_it(folder, monkeypatch):
+    (folder / "adapter_config.json").write_text("{}")
+    monkeypatch.setattr("simulator.models.transformers_adapter.is_peft_available", lambda: True)
+    with pytest.raises(tracereel.TracereelError, match="PEFT adapter"):
+        tracereel.load(folder)
+    monkeypatch.setattr("simulator.models.transformers_adapter.is_peft_available", lambda: False)
+    with pytest.warns(UserWarning, match="PEFT adapter"):
+        tracereel.load(folder)
+
+
+def test_a_config_that_asks_for_fused_modules_is_refused(folder):
+    edit_config(folder, fusion_config={"patch_embeddings": True})
+    with pytest.raises(tracereel.TracereelError, match="fusion_config"):
+        tracereel.load(folder)
+    edit_config(folder, fusion_config={"patch_embeddings": False})
+    assert torch.equal(tracereel.load(folder)(ids()).logits, reference(folder)(ids()).logits)
+
+
+def test_csms_depth_decoder_gets_its_own_settings(tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 16}
+    shared = sizes | heads | {"num_codebooks": 4, "vocab_size": 16}
+    codec = sizes | {"num_filters": 4, "upsample_groups": 32, "num_quantizers": 4, "codebook_size": 16}
+    config = transformers.CsmConfig(
+        **shared,
+        text_vocab_size=128,
+        pad_token_id=1,
+        depth_decoder_config=shared | {"backbone_hidden_size": 32},
+        codec_config=codec | {"model_type": "mimi"},
+    )
+    torch.manual_seed(0)
+    saved = transformers.CsmForConditionalGeneration(config)
+    saved.depth_decoder.generation_config.update(do_sample=True, temperature=5.0)
+    saved.save_pretrained(tmp_path)
+
+    def speak(model):
+        torch.manual_seed(0)
+        return model.generate(ids(), max_new_tokens=3)
+
+    expected = speak(reference(tmp_path, transformers.CsmForConditionalGeneration))
+    with tracereel.record(tmp_path / "run.jsonl"):
+        assert torch.equal(speak(tracereel.load(tmp_path, gpu=smallest(tmp_path))), expected)
+
+
+@pytest.fixture
+def with_loader(llama, tmp_path, monkeypatch):
+    def write(before="pass", after="pass"):
+        method = (
+            "    @classmethod\n"
+            "    def from_pretrained(cls, path, *args, config=None, **options):\n"
+            f"        {before}\n"
+            "        model = super().from_pretrained(path, *args, config=config, **options)\n"
+            f"        {after}\n"
+            "        return model\n"
+        )
+        return with_own_code(llama, tmp_path, monkeypatch, method)
+
+    return write
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        {"before": "config.rms_norm_eps = 0.5"},
+        {"before": "options |= {'dtype': 'bfloat16', 'use_safetensors': True, 'device_map': None}"},
+        {"before": "options['attn_implementation'] = 'eager'"},
+        {"after": "model.float().eval().model.norm.variance_epsilon = 0.5"},
+    ],
+)
+def test_the_steps_of_a_classs_own_loader_are_taken(llama, with_loader, step):
+    folder = with_loader(**step)
+    expected = reference(folder, trust_remote_code=True)(ids()).logits
+    assert not torch.equal(expected, reference(llama)(ids()).logits)
+    assert torch.equal(tracereel.load(folder, trust_remote_code=True)(ids()).logits, expected)
+
+
+@pytest.mark.parametrize(
+    ("step", "reason"),
+    [
+        ({"after": "model.lm_head.weight.data.mul_(2)"}, "works on the weights"),
+        (
+            {"after": "import torch; torch._foreach_mul_([model.requires_grad_(False).lm_head.weight], 2)"},
+            "works on the weights",
+        ),
+        ({"after": "model.half()"}, "works on the weights"),
+        ({"after": "model.lm_head.weight = model.model.embed_tokens.weight"}, "works on the weights"),
+        ({"after": "model.lm_head.weight.data = model.model.embed_tokens.weight"}, "works on the weights"),
+        ({"after": "model = model.model"}, "builds the model in its own way"),
+        ({"before": "return cls(config)"}, "builds the model in its own way"),
+        ({"before": "cls.scale = 2"}, "changes its class"),
+        ({"before": "options['variant'] = 'fp16'"}, "passes variant"),
+        ({"before": "path = 'elsewhere'"}, "reads another checkpoint"),
+        ({"before": "raise KeyError('speaker')"}, "fails with KeyError: 'speaker'"),
+    ],
+)
+def test_a_loader_that_cannot_be_followed_is_refused(with_loader, step, reason):
+    with pytest.raises(tracereel.TracereelError, match=f"OwnModel has its own from_pretrained, which {reason}"):
+        tracereel.load(with_loader(**step), trust_remote_code=True)
