@@ -25,6 +25,11 @@ class Sample:
 def sample_for(model: PreTrainedModel, source: Source, prompt: str | None, new_tokens: int = 0) -> Sample:
     """Without a `prompt`, a text model gets eight arbitrary tokens, which needs no tokenizer."""
     kind, config = model.main_input_name, model.config
+    if isinstance(thinker := getattr(model, "thinker", None), PreTrainedModel):
+        raise InputError(
+            f"{source.name} goes on to speak after it writes, whatever number of tokens is asked for. "
+            f"To run the part that writes, pass --auto-class {type(thinker).__name__}."
+        )
     if kind == "input_ids":
         ids = _arbitrary_ids(config) if prompt is None else _token_ids(model, source, prompt, new_tokens)
         masked = "attention_mask" in inspect.signature(model.forward).parameters
@@ -81,6 +86,14 @@ def _features(source: Source, sound: torch.Tensor) -> torch.Tensor:
     return features
 
 
+def _embedding_rows(model: PreTrainedModel) -> float:
+    """Unlimited for a model with no one table of tokens, such as CANINE, which hashes characters."""
+    try:
+        return len(model.get_input_embeddings().get_parameter("weight"))
+    except (NotImplementedError, AttributeError):
+        return math.inf
+
+
 def _token_ids(model: PreTrainedModel, source: Source, prompt: str, new_tokens: int) -> torch.Tensor:
     name, tokenizer = source.name, find_tokenizer(source.folder)
     if tokenizer is None:
@@ -95,7 +108,7 @@ def _token_ids(model: PreTrainedModel, source: Source, prompt: str, new_tokens: 
     length, limit = ids.shape[1], getattr(model.config, "max_position_embeddings", None) or -1
     if length == 0:
         raise InputError("The prompt is empty. Give --prompt some text to continue.")
-    if (largest := int(ids.max())) >= (rows := len(model.get_input_embeddings().get_parameter("weight"))):
+    if (largest := int(ids.max())) >= (rows := _embedding_rows(model)):
         raise InputError(
             f"The prompt has token {largest}, but {name} has embeddings for only {rows}. "
             "Its tokenizer and its weights do not belong together."

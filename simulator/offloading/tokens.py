@@ -100,7 +100,7 @@ def called_for_each_token(model: PreTrainedModel) -> PreTrainedModel:
     """The model itself, unless it hands `generate` to its language model, as BLIP does."""
     if getattr(type(model), "generate", None) in (None, GenerationMixin.generate):
         return model
-    parts = (getattr(model, name, None) for name in ("language_model", "text_decoder", "text_model"))
+    parts = (getattr(model, name, None) for name in ("language_model", "text_decoder", "text_model", "thinker"))
     return next((part for part in parts if isinstance(part, PreTrainedModel) and part.can_generate()), model)
 
 

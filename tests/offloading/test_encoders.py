@@ -159,3 +159,9 @@ def test_an_encoder_that_runs_in_every_pass_is_not_set_apart():
     bare = transformers.T5Model(transformers.T5Config(vocab_size=256, d_model=32, d_ff=32, num_layers=1))
     for model in (decoder, bare, transformers.LlamaForCausalLM(llama_config()), torch.nn.Linear(1, 1)):
         assert encoder_modules(model) == set()
+
+
+def test_the_command_runs_a_text_model_that_has_no_table_of_tokens(cli, tmp_path):
+    config = transformers.CanineConfig(**SMALL, num_hash_buckets=128, max_position_embeddings=128)
+    result = cli("offload", save_model(tmp_path / "model", config, transformers.AutoModel), "--check")
+    assert "bit-identical" in result.stdout, result.stderr

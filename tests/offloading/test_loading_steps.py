@@ -8,6 +8,9 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import tracereel
+from simulator.offloading.tokens import find_tokenizer
+from simulator.trace.events import Step
+from tests.commands import assert_bad_input
 from tests.models import edit_config, ids, llama_config, reference, save_model, smallest, with_own_code
 
 
@@ -104,6 +107,48 @@ def test_csms_depth_decoder_gets_its_own_settings(tmp_path):
     expected = speak(reference(tmp_path, transformers.CsmForConditionalGeneration))
     with tracereel.record(tmp_path / "run.jsonl"):
         assert torch.equal(speak(tracereel.load(tmp_path, gpu=smallest(tmp_path))), expected)
+
+
+@pytest.fixture(scope="module")
+def omni(tmp_path_factory):
+    text = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 3, "num_attention_heads": 2}
+    text |= {"num_key_value_heads": 2, "rope_parameters": {"rope_theta": 1e4, "mrope_section": [2, 3, 3]}}
+    thinker = {
+        "audio_config": {"d_model": 40, "encoder_layers": 1, "encoder_ffn_dim": 32, "output_dim": 32},
+        "vision_config": {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "out_hidden_size": 32},
+        "text_config": text | {"vocab_size": 256},
+        "vision_start_token_id": 253,
+    }
+    marks = {f"tts_text_{mark}_token_id": 1 for mark in ("start", "end", "pad")}
+    sound = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "emb_dim": 16, "num_embeds": 8448}
+    config = transformers.Qwen2_5OmniConfig(
+        thinker_config=thinker,
+        talker_config=text | marks | {"embedding_size": 32, "head_dim": 16},
+        token2wav_config={"dit_config": sound, "bigvgan_config": {"upsample_initial_channel": 64}},
+    )
+    folder = save_model(tmp_path_factory.mktemp("omni"), config, transformers.AutoModelForTextToWaveform)
+    speaker = {"bos_token": 5, "cond": torch.randn(1, 192), "ref_mel": torch.randn(1, 20, 80)}
+    torch.save({"Chelsie": speaker}, folder / "spk_dict.pt")
+    return folder
+
+
+def test_qwen_omni_speaks_in_its_stored_voice_and_has_a_pass_for_each_written_token(omni, tmp_path):
+    def speak(model):
+        torch.manual_seed(0)
+        lengths = {"thinker_max_new_tokens": 4, "talker_max_new_tokens": 3}
+        return model.generate(ids(), attention_mask=torch.ones_like(ids()), **lengths)
+
+    expected = speak(reference(omni, transformers.AutoModelForTextToWaveform))
+    with tracereel.record(tmp_path / "run.jsonl"):
+        torch.testing.assert_close(speak(tracereel.load(omni)), expected, rtol=0, atol=0)
+    written = "".join(step.token for step in tracereel.read(tmp_path / "run.jsonl").run().select(Step))
+    assert written == find_tokenizer(omni).decode(expected[0][0, -4:])
+
+
+def test_the_command_points_to_qwen_omnis_thinker(cli, omni):
+    thinker = "Qwen2_5OmniThinkerForConditionalGeneration"
+    assert_bad_input(cli("offload", omni), thinker)
+    assert "bit-identical" in cli("offload", omni, "--auto-class", thinker, "--tokens", 2, "--check").stdout
 
 
 @pytest.fixture
