@@ -86,6 +86,8 @@ class Comparison:
 
     @property
     def cause(self) -> str:
+        if self.is_a_tie:
+            return f"So small a gap may be noise. They bring in {self._amounts(self.faster, self.slower)}."
         return self._explanation(self.faster, self.slower)[1]
 
     @property
@@ -106,9 +108,6 @@ class Comparison:
         return f"So “{faster.name}” is faster {when}, by {saved} per {self.noun}: {reason}."
 
     def _explanation(self, faster: Side, slower: Side) -> tuple[str, str]:
-        amounts = f"{format_bytes(faster.loaded)} against {format_bytes(slower.loaded)} per {self.noun}"
-        if self.is_a_tie:
-            return "it may be noise", f"So small a gap may be noise. They bring in {amounts}."
         saved = {name: slower.times[name] - time for name, time in faster.times.items()}
         where = max(saved, key=saved.__getitem__)
         less = format_time(saved[where])
@@ -138,7 +137,10 @@ class Comparison:
             )
         else:
             reason = "it loads the weights faster"
-        return reason, f"It waits less, {waits}, because {reason}: {amounts}."
+        return reason, f"It waits less, {waits}, because {reason}: {self._amounts(faster, slower)}."
+
+    def _amounts(self, faster: Side, slower: Side) -> str:
+        return f"{format_bytes(faster.loaded)} against {format_bytes(slower.loaded)} per {self.noun}"
 
     @property
     def remarks(self) -> list[str]:
