@@ -9,10 +9,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from simulator.errors import InputError
+from simulator.models.building import build_from_config
 from simulator.models.checkpoint import Checkpoint
 from simulator.models.sources import Source
 from simulator.models.tensors import tensors_in
-from simulator.models.transformers_adapter import build_from_config, first_line, read_config
+from simulator.models.transformers_adapter import first_line, read_config
 from simulator.trace.quantities import listed
 
 # These say how to fetch and read the files, and do not change the model. Misshapen tensors are refused later.

@@ -7,16 +7,11 @@ import torch
 from transformers import PreTrainedModel
 
 from simulator.errors import InputError, RunError
+from simulator.models.building import build_skeleton, model_class, require_plain_weights
 from simulator.models.checkpoint import Checkpoint, open_checkpoint
 from simulator.models.own_loader import has_own_loader, through_own_loader
 from simulator.models.sources import Source, locate, read_headers, weights_path
-from simulator.models.transformers_adapter import (
-    build_skeleton,
-    model_class,
-    quiet_transformers,
-    read_config,
-    require_plain_weights,
-)
+from simulator.models.transformers_adapter import quiet_transformers, read_config
 from simulator.paths import PathLike
 
 _DTYPES = {

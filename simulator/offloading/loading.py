@@ -11,10 +11,10 @@ from transformers import AutoModel
 from simulator.devices.base import Device
 from simulator.errors import InputError
 from simulator.models.absent import leave_out_unused
+from simulator.models.building import build_skeleton
 from simulator.models.skeleton import Skeleton
 from simulator.models.transformers_adapter import (
     adopt_stored_strides,
-    build_skeleton,
     match_checkpoint,
     quiet_transformers,
     read_config,

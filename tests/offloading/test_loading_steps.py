@@ -67,10 +67,10 @@ def test_the_config_can_name_only_a_file_of_its_folder(folder, tmp_path, name):
 
 def test_an_adapter_is_refused_where_from_pretrained_would_apply_it(folder, monkeypatch):
     (folder / "adapter_config.json").write_text("{}")
-    monkeypatch.setattr("simulator.models.transformers_adapter.is_peft_available", lambda: True)
+    monkeypatch.setattr("simulator.models.building.is_peft_available", lambda: True)
     with pytest.raises(tracereel.TracereelError, match="PEFT adapter"):
         tracereel.load(folder)
-    monkeypatch.setattr("simulator.models.transformers_adapter.is_peft_available", lambda: False)
+    monkeypatch.setattr("simulator.models.building.is_peft_available", lambda: False)
     with pytest.warns(UserWarning, match="PEFT adapter"):
         tracereel.load(folder)
 
