@@ -97,7 +97,7 @@ def with_own_code(llama, tmp_path, monkeypatch, methods=""):
 
 
 def reference(folder, auto_class=AutoModelForCausalLM, dtype="auto", **options):
-    model = auto_class.from_pretrained(folder, dtype=dtype, **options)
+    model = auto_class.from_pretrained(folder, **options, **({"dtype": dtype} if dtype else {}))
     for parameter in (*model.parameters(), *model.buffers()):
         parameter.data = parameter.data.clone()
     return model

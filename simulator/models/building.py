@@ -52,7 +52,11 @@ def build_skeleton(
     # As in `from_pretrained`, a class reads the file with its own defaults, or only its own part of it.
     if (own_kind := getattr(cls, "config_class", None)) not in (None, type(config)):
         config = read_config(source, own_kind)
-    return build_from_config(source, config, checkpoint, dtype, cls)
+    model = build_from_config(source, config, checkpoint, dtype, cls)
+    if dtype is None and type(model.config) is not type(config) and model.config is config.get_text_config():
+        # An auto class has taken the text part alone, whose own dtype then counts.
+        return build_from_config(source, read_config(source).get_text_config(), checkpoint, None, type(model))
+    return model
 
 
 def build_from_config(
@@ -60,9 +64,8 @@ def build_from_config(
 ) -> PreTrainedModel:
     folder = source.folder
     config.name_or_path = str(folder)
-    stored_dtypes = (stored.dtype for stored in checkpoint.tensors.values() if stored.dtype.is_floating_point)
-    dtype = dtype or config.dtype or next(stored_dtypes, torch.float32)  # type: ignore[assignment]
     try:
+        dtype = dtype or _own_dtype(config, checkpoint)
         with torch.device("meta"):
             model: PreTrainedModel = (
                 cls._from_config(config, dtype=dtype)
@@ -74,16 +77,32 @@ def build_from_config(
     if not any(parameter.is_floating_point() for parameter in model.parameters()):
         raise InputError(f"{cls.__name__} has no weights to offload. Use the class that the checkpoint was saved from.")
 
-    for pattern, kept_dtype in model._get_dtype_plan(model.dtype).items():
-        for name, parameter in model.named_parameters():
-            if re.search(pattern.replace("*", ".*"), name):
-                parameter.data = parameter.data.to(kept_dtype)
+    _keep_precision(model)
     compute_buffers(model)
     replace_valueless(model)
     if model.can_generate():
         _adopt_generation_settings(model, source)
     model.eval()
     return model
+
+
+def _own_dtype(config: PreTrainedConfig, checkpoint: Checkpoint) -> torch.dtype:
+    stored = (each.dtype for each in checkpoint.tensors.values() if each.dtype.is_floating_point)
+    named: Any = config.dtype or checkpoint.dtype_name or next(stored, torch.float32)
+    if isinstance(named, dict):  # One for each part, of which transformers uses only the main one.
+        named = named.get("", torch.get_default_dtype())
+    dtype: torch.dtype = getattr(torch, named) if isinstance(named, str) else named
+    return dtype
+
+
+def _keep_precision(model: PreTrainedModel) -> None:
+    """A class may name tensors that stay in float32 in a half-precision model."""
+    saved = model.state_dict(keep_vars=True)
+    buffers = [(name, each) for name, each in model.named_buffers() if name in saved and each.is_floating_point()]
+    for pattern, kept_dtype in model._get_dtype_plan(model.dtype).items():
+        for name, tensor in (*model.named_parameters(), *buffers):
+            if re.search(pattern.replace("*", ".*"), name):
+                tensor.data = tensor.data.to(kept_dtype)
 
 
 def _adopt_generation_settings(model: Any, source: Source) -> None:
@@ -104,6 +123,8 @@ def _adopt_generation_settings(model: Any, source: Source) -> None:
                 subfolder="",
                 trust_remote_code=source.trusted,
             )
+    except ImportError as error:
+        raise InputError(f"Cannot use the custom_generate of {source.name}: {first_line(error)}") from error
     except (OSError, TypeError, ValueError) as error:
         raise InputError(f"Cannot use {file}: {first_line(error)}") from error
 
@@ -122,8 +143,16 @@ def model_class(auto_class: Any) -> Any:
 def _named_class(config: PreTrainedConfig, trusted: bool) -> Any:
     name = (config.architectures or [""])[0]
     own_code = (getattr(config, "auto_map", None) or {}) if trusted else {}
-    auto = next((auto for auto, target in own_code.items() if str(target).endswith(f".{name}")), name)
+    named = (auto for auto, target in own_code.items() if str(target).endswith(f".{name}"))
+    replacing = (auto for auto in own_code if name in _stock_classes(auto))
+    auto = next(named, None) or next(replacing, name)
     return getattr(transformers, auto, AutoModelForCausalLM if _is_decoder_only(config) else AutoModel)
+
+
+def _stock_classes(auto: str) -> list[str]:
+    """The names of transformers' own classes that this auto class stands for."""
+    mapping = getattr(getattr(transformers, auto, None), "_model_mapping", None)
+    return list(getattr(mapping, "_model_mapping", {}).values())
 
 
 def _is_decoder_only(config: PreTrainedConfig) -> bool:

@@ -87,6 +87,7 @@ class Checkpoint:
     files: dict[str, WeightsFile]
     tensors: dict[str, Stored]
     extra_state: dict[str, Any] = field(default_factory=dict)  # what modules saved through `get_extra_state`
+    dtype_name: str | None = None  # as an index of shards may give it
 
 
 def open_checkpoint(path: Path) -> Checkpoint:
@@ -102,7 +103,8 @@ def open_checkpoint(path: Path) -> Checkpoint:
         raise InputError(
             f"There is no checkpoint at {path}. Give a .safetensors or .bin file, its index, or its folder."
         )
-    folder, names = path.parent, _shards(path) if path.suffix == ".json" else [path.name]
+    folder = path.parent
+    names, dtype_name = _read_index(path) if path.suffix == ".json" else ([path.name], None)
     if missing := [name for name in names if not (folder / name).is_file()]:
         raise InputError(
             f"The checkpoint in {folder} lacks {listed(missing)}, named in {path.name}. Download it again."
@@ -120,7 +122,7 @@ def open_checkpoint(path: Path) -> Checkpoint:
             tensors |= {key: Stored.whole(name, view) for key, view in content.items()}
         except (SafetensorError, OSError, RuntimeError, EOFError, LookupError, ValueError) as error:
             raise InputError(f"Cannot read {file}: {error}. If it is damaged, download it again.") from None
-    return Checkpoint(files, tensors, extra)
+    return Checkpoint(files, tensors, extra, dtype_name)
 
 
 def restore_extra_state(model: torch.nn.Module, checkpoint: Checkpoint) -> None:
@@ -142,9 +144,12 @@ def absent_counters(model: torch.nn.Module, stored: Mapping[str, Stored]) -> dic
     }
 
 
-def _shards(index: Path) -> list[str]:
+def _read_index(index: Path) -> tuple[list[str], str | None]:
+    """The shards, and the dtype if it gives one."""
     try:
-        return sorted({str(name) for name in json.loads(index.read_bytes())["weight_map"].values()})
+        content = json.loads(index.read_bytes())
+        shards = sorted({str(name) for name in content["weight_map"].values()})
+        return shards, (content.get("metadata") or {}).get("dtype")
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         raise InputError(f"{index} is not JSON with a 'weight_map'. Download it again.") from None
 

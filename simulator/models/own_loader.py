@@ -1,5 +1,6 @@
 """Runs the steps that a model's class adds to `from_pretrained`, with a skeleton in place of the loaded model."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NoReturn
@@ -19,10 +20,13 @@ from simulator.trace.quantities import listed
 # These say how to fetch and read the files, and do not change the model. Misshapen tensors are refused later.
 _HARMLESS_OPTIONS = {
     *("cache_dir", "force_download", "local_files_only", "proxies", "token"),
-    *("ignore_mismatched_sizes", "low_cpu_mem_usage", "trust_remote_code", "use_safetensors", "weights_only"),
+    *("ignore_mismatched_sizes", "low_cpu_mem_usage", "trust_remote_code", "weights_only", "_fast_init"),
 }
+_WITHOUT_EFFECT = {"adapter_kwargs": {}, "device_map": "cpu", "output_loading_info": False}
+# What `state_dict()` does, and a cast that changes nothing.
+_LOOKING_ONLY = {torch.ops.aten.detach.default, torch.ops.aten._has_compatible_shallow_copy_type.default}
 _ANOTHER_WAY = "builds the model in its own way"
-_ON_THE_WEIGHTS = "works on the weights"
+_ON_THE_WEIGHTS = "works on the weights or their device"
 
 
 class _CannotFollowError(BaseException):
@@ -31,34 +35,38 @@ class _CannotFollowError(BaseException):
 
 class _NoWorkOnWeights(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs or {})
-        # A cast that changes nothing only asks a yes-or-no question of the weights.
-        if not isinstance(result, bool) and any(tensor.is_meta for tensor in tensors_in((args, kwargs, result))):
+        kwargs = kwargs or {}
+        on_meta = kwargs.get("device") == torch.device("meta") or any(t.is_meta for t in tensors_in((args, kwargs)))
+        if on_meta and func not in _LOOKING_ONLY:
             raise _CannotFollowError(_ON_THE_WEIGHTS)
-        return result
+        return func(*args, **kwargs)
 
 
 def has_own_loader(cls: type[PreTrainedModel]) -> bool:
     return next(base for base in cls.__mro__ if "from_pretrained" in vars(base)) is not PreTrainedModel
 
 
-def through_own_loader(plain: PreTrainedModel, source: Source, checkpoint: Checkpoint) -> PreTrainedModel:
+def through_own_loader(
+    plain: PreTrainedModel, source: Source, checkpoint: Checkpoint, dtype: torch.dtype | None
+) -> PreTrainedModel:
     """The skeleton `plain`, built again within its class's `from_pretrained`."""
     try:
-        return _follow(plain, source, checkpoint)
+        return _follow(plain, source, checkpoint, dtype)
     except InputError:
         raise
     except _CannotFollowError as error:
         reason = str(error)
     except Exception as error:  # The class's own code may fail in any way.
-        reason = f"fails with {type(error).__name__}: {first_line(error).rstrip('.')}"
+        reason = f"fails with {type(error).__name__}: {first_line(error)}".rstrip(".: ")
     raise InputError(
         f"{type(plain).__name__} has its own from_pretrained, which {reason}. "
         "Load it with from_pretrained, and use `offload`."
     )
 
 
-def _follow(plain: PreTrainedModel, source: Source, checkpoint: Checkpoint) -> PreTrainedModel:
+def _follow(
+    plain: PreTrainedModel, source: Source, checkpoint: Checkpoint, dtype: torch.dtype | None
+) -> PreTrainedModel:
     cls = type(plain)
     # By its Hub name, the class can fetch further files of its own.
     location, revision = (source.name, source.folder.name) if source.on_hub else (str(source.folder), "main")
@@ -77,25 +85,30 @@ def _follow(plain: PreTrainedModel, source: Source, checkpoint: Checkpoint) -> P
         watch.enter_context(_NoWorkOnWeights())  # type: ignore[no-untyped-call]
         return model
 
-    # In this class, `super().from_pretrained` leads to `load_skeleton`, and transformers itself is left unpatched.
-    base = type("WithoutWeights", (PreTrainedModel,), {"from_pretrained": staticmethod(load_skeleton)})
-    stand_in: Any = type(cls.__name__, (cls, base), {"__init__": _refuse_to_build, "__module__": cls.__module__})
-    attributes = dict(vars(stand_in))
     with ExitStack() as watch:
-        model: PreTrainedModel = stand_in.from_pretrained(
+        model: PreTrainedModel = _stand_in(cls, load_skeleton).from_pretrained(
             location,
             config=read_config(source, type(plain.config)),
-            dtype=plain.config.dtype,
             revision=revision,
             trust_remote_code=source.trusted,
+            **({"dtype": dtype} if dtype else {}),
         )
     if not built or model is not built[0][0]:
         raise _CannotFollowError(_ANOTHER_WAY)
     if _weights_of(model) != built[0][1]:
         raise _CannotFollowError(_ON_THE_WEIGHTS)
-    if vars(stand_in) != attributes:
-        raise _CannotFollowError("changes its class")
     return model
+
+
+def _stand_in(cls: type[PreTrainedModel], load: Callable[..., PreTrainedModel]) -> Any:
+    """A subclass in which `super().from_pretrained` leads to `load`, so that transformers itself needs no patch."""
+    base = type("WithoutWeights", (PreTrainedModel,), {"from_pretrained": staticmethod(load)})
+    kind: Any = type("StandIn", (type(cls),), {})
+    stand_in = kind(cls.__name__, (cls, base), {"__init__": _refuse_to_build, "__module__": cls.__module__})
+    # The loader takes it for its class, which the model is an instance of.
+    kind.__instancecheck__ = lambda _, instance: isinstance(instance, cls)
+    kind.__setattr__ = lambda _, name, value: setattr(cls, name, value)
+    return stand_in
 
 
 def _build(
@@ -111,7 +124,10 @@ def _build(
         dtype = None if dtype == "auto" else getattr(torch, dtype)
     if attention := options.pop("attn_implementation", None):
         config._attn_implementation = attention
-    if unknown := [name for name, value in options.items() if name not in _HARMLESS_OPTIONS and value is not None]:
+    in_safetensors = any(name.endswith(".safetensors") for name in checkpoint.files)
+    no_effect = _WITHOUT_EFFECT | {"use_safetensors": in_safetensors}
+    given = {name: value for name, value in options.items() if name not in _HARMLESS_OPTIONS}
+    if unknown := [name for name, value in given.items() if value not in (None, no_effect.get(name))]:
         raise _CannotFollowError(f"passes {listed(unknown)}")
     return build_from_config(source, config, checkpoint, dtype, cls)
 

@@ -30,6 +30,7 @@ class Skeleton:
     source: Source
     model: PreTrainedModel
     checkpoint: Checkpoint
+    asked_dtype: torch.dtype | None = None
 
     @classmethod
     def of(
@@ -51,8 +52,18 @@ class Skeleton:
         with torch.inference_mode(False):
             built = build_skeleton(source, config, checkpoint, _DTYPES[dtype_name], auto_class)
             if has_own_loader(type(built)):
-                built = through_own_loader(built, source, checkpoint)
-        return cls(source, built, checkpoint)
+                built = through_own_loader(built, source, checkpoint, _DTYPES[dtype_name])
+        return cls(source, built, checkpoint, _DTYPES[dtype_name])
+
+    def from_pretrained(self, **options: Any) -> PreTrainedModel:
+        """The same model as transformers loads it. It chooses the dtype itself, unless one was asked for."""
+        kind, source = type(self.model), self.source
+        if self.asked_dtype is not None:
+            options["dtype"] = self.asked_dtype
+        if has_own_loader(kind):  # It may count on a config, as auto classes pass one.
+            options["config"] = read_config(source, type(self.model.config))
+        with quiet_transformers():
+            return kind.from_pretrained(str(source.folder), trust_remote_code=source.trusted, **options)
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -62,10 +73,7 @@ class Skeleton:
 
 def load_reference(skeleton: Skeleton, device: torch.device, cloned: bool = True) -> PreTrainedModel:
     """The whole model in memory. Its weights are `cloned` because a file's alignment changes the kernels chosen."""
-    with quiet_transformers():
-        model = type(skeleton.model).from_pretrained(
-            skeleton.source.folder, dtype=skeleton.model.config.dtype, trust_remote_code=skeleton.source.trusted
-        )
+    model = skeleton.from_pretrained()
     try:
         for tensor in (*model.parameters(), *model.buffers()):
             tensor.data = tensor.data.to(device, copy=cloned)

@@ -52,7 +52,10 @@ def name_of(model: PathLike) -> str:
 
 def weights_path(source: Source) -> Path:
     """The file that the config names, or else the folder."""
-    return source.folder / (named_weights(source.folder) or "")
+    name = named_weights(source.folder)
+    if name and not (source.folder / name).is_file():
+        raise InputError(f"{source.folder} lacks {name}, which transformers_weights in its config.json names.")
+    return source.folder / (name or "")
 
 
 def read_headers(source: Source) -> "Checkpoint":
@@ -71,15 +74,16 @@ def read_headers(source: Source) -> "Checkpoint":
     if named_weights(source.folder) not in (None, "model.safetensors", "model.safetensors.index.json"):
         raise no_headers  # The Hub gives those of the usual files only.
     try:
-        files = get_safetensors_metadata(source.name).files_metadata
+        headers = get_safetensors_metadata(source.name)
     except NotASafetensorsRepoError:
         raise no_headers from None
     except Exception as error:
         raise InputError(hub_problem(source.name, error)) from error
+    files, dtype_name = headers.files_metadata, (headers.metadata or {}).get("dtype")
     tensors = {
         key: Stored.whole(name, torch.empty(info.shape, dtype=_getdtype(info.dtype), device="meta"))
         for name, file in files.items()
         for key, info in file.tensors.items()
     }
     sizes = {name: max(info.data_offsets[1] for info in file.tensors.values()) for name, file in files.items()}
-    return Checkpoint({name: WeightsFile(size) for name, size in sizes.items()}, tensors)
+    return Checkpoint({name: WeightsFile(size) for name, size in sizes.items()}, tensors, dtype_name=dtype_name)

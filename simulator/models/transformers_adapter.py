@@ -109,7 +109,7 @@ def _converted(model: PreTrainedModel, checkpoint: Checkpoint, expected: dict[st
         if name not in expected and key in expected:
             name, pattern = key, None
         if pattern is None:
-            found[name] = checkpoint.tensors[key]
+            found.setdefault(name, checkpoint.tensors[key])  # Of two keys for one name, transformers takes the first.
         elif name in expected:
             to_fuse.setdefault(name, {}).setdefault(pattern, []).append(checkpoint.tensors[key])
     for name, by_pattern in to_fuse.items():

@@ -9,7 +9,7 @@ from typing import Any
 
 from simulator.errors import InputError
 from simulator.models.skeleton import Skeleton
-from simulator.models.transformers_adapter import first_line, quiet_transformers
+from simulator.models.transformers_adapter import first_line
 from simulator.offloading.arrangement import Arrangement
 
 
@@ -28,15 +28,7 @@ def dispatched_model(skeleton: Skeleton, arrangement: Arrangement) -> Iterator[A
     logging.getLogger("accelerate.big_modeling").setLevel(logging.ERROR)
     with tempfile.TemporaryDirectory(prefix="tracereel-") as folder:
         try:
-            with quiet_transformers():
-                model = type(skeleton.model).from_pretrained(
-                    source.folder,
-                    dtype=skeleton.model.config.dtype,
-                    device_map="auto",
-                    max_memory=limits,
-                    offload_folder=folder,
-                    trust_remote_code=source.trusted,
-                )
+            model = skeleton.from_pretrained(device_map="auto", max_memory=limits, offload_folder=folder)
         except ValueError as error:
             raise InputError(f"Accelerate cannot place {source.name} on these budgets: {first_line(error)}") from error
         if not hasattr(model, "_hf_hook"):

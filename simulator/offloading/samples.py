@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from simulator.errors import InputError
 from simulator.models.sources import Source
 from simulator.models.transformers_adapter import quiet_transformers
-from simulator.offloading.tokens import find_tokenizer
+from simulator.offloading.tokens import find_tokenizer, generate_parameters
 
 _SAMPLING_RATE = 16_000
 
@@ -25,10 +25,10 @@ class Sample:
 def sample_for(model: PreTrainedModel, source: Source, prompt: str | None, new_tokens: int = 0) -> Sample:
     """Without a `prompt`, a text model gets eight arbitrary tokens, which needs no tokenizer."""
     kind, config = model.main_input_name, model.config
-    if isinstance(thinker := getattr(model, "thinker", None), PreTrainedModel):
+    if "thinker_max_new_tokens" in generate_parameters(model):
         raise InputError(
             f"{source.name} goes on to speak after it writes, whatever number of tokens is asked for. "
-            f"To run the part that writes, pass --auto-class {type(thinker).__name__}."
+            f"To run the part that writes, pass --auto-class {type(model.thinker).__name__}."
         )
     if kind == "input_ids":
         ids = _arbitrary_ids(config) if prompt is None else _token_ids(model, source, prompt, new_tokens)

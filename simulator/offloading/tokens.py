@@ -1,7 +1,8 @@
 """Adds the prompt and each token's text to the trace of a `generate` call."""
 
 import functools
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -83,7 +84,7 @@ def follow_generation(model: PreTrainedModel, engine: Engine, folder: Path) -> N
         with engine.session():
             args, kwargs = engine.on_device(args, kwargs)
             config = _config_of(model, args, kwargs)
-            if journal.recording:
+            if journal.recording and takes_criteria:
                 note_tokens(model, journal, engine.device.mark(), folder, args, kwargs)
             engine.begin_text(kwargs.get("max_new_tokens", getattr(config, "max_new_tokens", None)) or _OPEN_ENDED)
             if model.config.is_encoder_decoder:  # Even if its encoder has no weights of its own.
@@ -91,9 +92,16 @@ def follow_generation(model: PreTrainedModel, engine: Engine, folder: Path) -> N
             return original(*args, **kwargs)
 
     if model.can_generate():
+        # A checkpoint's own `generate` may take fewer options.
+        parameters = generate_parameters(model).values()
+        takes_criteria = any(each.kind is each.VAR_KEYWORD or each.name == "stopping_criteria" for each in parameters)
         wrap_method(model, "generate", generate)
         if (decoder := called_for_each_token(model)) is not model:
             wrap_method(decoder, "forward", engine.run_step)
+
+
+def generate_parameters(model: Any) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(model.generate).parameters if model.can_generate() else {}
 
 
 def called_for_each_token(model: PreTrainedModel) -> PreTrainedModel:

@@ -1,5 +1,6 @@
 """What `from_pretrained` does besides reading the usual weights. `load` does the same, or refuses."""
 
+import json
 import shutil
 
 import pytest
@@ -11,7 +12,16 @@ import tracereel
 from simulator.offloading.tokens import find_tokenizer
 from simulator.trace.events import Step
 from tests.commands import assert_bad_input
-from tests.models import edit_config, ids, llama_config, reference, save_model, smallest, with_own_code
+from tests.models import (
+    edit_config,
+    edited_checkpoint,
+    ids,
+    llama_config,
+    reference,
+    save_model,
+    smallest,
+    with_own_code,
+)
 
 
 @pytest.fixture
@@ -37,7 +47,7 @@ def test_a_checkpoints_own_generate_runs_only_on_the_flag(folder, tmp_path, monk
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
     (folder / "custom_generate").mkdir()
     (folder / "custom_generate" / "generate.py").write_text(
-        "def generate(model, inputs, **options):\n    return model(inputs).logits.argmin(-1)\n"
+        "def generate(model, inputs, max_new_tokens):\n    return model(inputs).logits.argmin(-1)\n"
     )
     own, plain = (reference(folder, trust_remote_code=trusted) for trusted in (True, False))
     options = {"inputs": ids(), "max_new_tokens": 2}
@@ -45,6 +55,53 @@ def test_a_checkpoints_own_generate_runs_only_on_the_flag(folder, tmp_path, monk
     with tracereel.record(tmp_path / "run.jsonl"):
         assert torch.equal(tracereel.load(folder, trust_remote_code=True).generate(**options), own.generate(**options))
     assert torch.equal(tracereel.load(folder).generate(**options), plain.generate(**options))
+    (folder / "custom_generate" / "requirements.txt").write_text("not_installed>=1")
+    with pytest.raises(tracereel.TracereelError, match=r"custom_generate .*not_installed"):
+        tracereel.load(folder, trust_remote_code=True)
+
+
+def test_trusted_code_replaces_the_stock_class_that_the_config_names(llama, tmp_path, monkeypatch):
+    folder = with_own_code(llama, tmp_path, monkeypatch)
+    edit_config(folder, architectures=["LlamaForCausalLM"])
+    assert type(tracereel.load(folder, trust_remote_code=True)).__name__ == "OwnModel"
+
+
+def test_the_text_part_of_a_composite_model_has_its_own_dtype(tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 32}
+    text = sizes | {"vocab_size": 256, "num_hidden_layers": 1, "layer_types": ["full_attention"]}
+    config = transformers.Qwen3_5Config(text_config=text, vision_config=sizes | {"depth": 1, "out_hidden_size": 32})
+    folder = save_model(tmp_path, config, transformers.AutoModelForImageTextToText)
+    edit_config(folder, dtype="float32", text_config=config.text_config.to_dict() | {"dtype": "bfloat16"})
+    assert tracereel.load(folder, auto_class="AutoModelForCausalLM").dtype == reference(folder).dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize(("in_config", "in_index"), [(None, "bfloat16"), ({"": "bfloat16"}, "float16")])
+def test_the_dtype_may_come_from_the_index_or_a_table_of_parts(llama, tmp_path, in_config, in_index):
+    folder = shutil.copytree(llama, tmp_path / "model")
+    edit_config(folder, dtype=in_config)
+    index = folder / "model.safetensors.index.json"
+    index.write_text(json.dumps(json.loads(index.read_text()) | {"metadata": {"dtype": in_index}}))
+    assert tracereel.load(folder).dtype == reference(folder).dtype == torch.bfloat16
+
+
+def test_a_buffer_that_the_class_keeps_in_float32_stays_so(llama, tmp_path, monkeypatch):
+    methods = (
+        "    _keep_in_fp32_modules_strict = ['shift']\n"
+        "    def post_init(self):\n"
+        "        self.register_buffer('shift', self.lm_head.weight.new_zeros(4))\n"
+        "        super().post_init()\n"
+    )
+    folder = with_own_code(llama, tmp_path, monkeypatch, methods)
+    save_file(reference(llama).state_dict() | {"shift": torch.full([4], 0.1)}, folder / "model.safetensors")
+    for load in (reference, tracereel.load):
+        stored = load(folder, dtype="bfloat16", trust_remote_code=True).state_dict()["shift"]
+        torch.testing.assert_close(stored, torch.full([4], 0.1), rtol=0, atol=0)
+
+
+def test_of_two_keys_for_one_weight_the_same_one_wins(folder):
+    with edited_checkpoint(folder) as tensors:
+        tensors["norm.weight"] = 2 * tensors["model.norm.weight"]
+    assert torch.equal(tracereel.load(folder)(ids()).logits, reference(folder)(ids()).logits)
 
 
 def test_the_weights_that_the_config_names_win_over_the_usual_file(folder):
@@ -57,7 +114,7 @@ def test_the_weights_that_the_config_names_win_over_the_usual_file(folder):
     assert torch.equal(tracereel.load(folder)(ids()).logits, expected)
 
 
-@pytest.mark.parametrize("name", ["../outside.safetensors", "{}/outside.safetensors", 7])
+@pytest.mark.parametrize("name", ["../outside.safetensors", "{}/outside.safetensors", "absent.safetensors", 7])
 def test_the_config_can_name_only_a_file_of_its_folder(folder, tmp_path, name):
     shutil.copy(folder / "model.safetensors", tmp_path / "outside.safetensors")
     edit_config(folder, transformers_weights=name.format(tmp_path) if isinstance(name, str) else name)
@@ -172,15 +229,23 @@ def with_loader(llama, tmp_path, monkeypatch):
     [
         {"before": "config.rms_norm_eps = 0.5"},
         {"before": "options |= {'dtype': 'bfloat16', 'use_safetensors': True, 'device_map': None}"},
+        {"before": "options.setdefault('dtype', 'bfloat16')"},
+        {"before": "config.dtype = 'bfloat16'", "after": "assert isinstance(model, cls) and model.state_dict()"},
+        {"before": "cls.forward = lambda self, ids: LlamaForCausalLM.forward(self, ids + 1)"},
         {"before": "options['attn_implementation'] = 'eager'"},
         {"after": "model.float().eval().model.norm.variance_epsilon = 0.5"},
     ],
 )
 def test_the_steps_of_a_classs_own_loader_are_taken(llama, with_loader, step):
     folder = with_loader(**step)
-    expected = reference(folder, trust_remote_code=True)(ids()).logits
-    assert not torch.equal(expected, reference(llama)(ids()).logits)
-    assert torch.equal(tracereel.load(folder, trust_remote_code=True)(ids()).logits, expected)
+    found = tracereel.load(folder, trust_remote_code=True)(ids()).logits
+    assert not torch.equal(found, reference(llama)(ids()).logits)
+    assert torch.equal(found, reference(folder, dtype=None, trust_remote_code=True)(ids()).logits)
+
+
+def test_the_check_gives_a_classs_own_loader_its_config(cli, with_loader):
+    result = cli("offload", with_loader(before="config.rms_norm_eps = 0.5"), "--check", "--trust-remote-code")
+    assert "bit-identical" in result.stdout, result.stderr
 
 
 @pytest.mark.parametrize(
@@ -196,7 +261,8 @@ def test_the_steps_of_a_classs_own_loader_are_taken(llama, with_loader, step):
         ({"after": "model.lm_head.weight.data = model.model.embed_tokens.weight"}, "works on the weights"),
         ({"after": "model = model.model"}, "builds the model in its own way"),
         ({"before": "return cls(config)"}, "builds the model in its own way"),
-        ({"before": "cls.scale = 2"}, "changes its class"),
+        ({"after": "model.to('cpu')"}, "works on the weights or their device"),
+        ({"before": "options['use_safetensors'] = False"}, "passes use_safetensors"),
         ({"before": "options['variant'] = 'fp16'"}, "passes variant"),
         ({"before": "path = 'elsewhere'"}, "reads another checkpoint"),
         ({"before": "raise KeyError('speaker')"}, "fails with KeyError: 'speaker'"),
