@@ -72,11 +72,11 @@ def locate(python, mirror):
     return run
 
 
-def files_of(result):
+def files_of(result, config="config.json"):
     assert result.returncode == 0, result.stderr
     folder = Path(result.stdout.strip())
     files = {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}
-    assert all((folder / file).read_text() == file for file in files - {"config.json"})
+    assert all((folder / file).read_text() == (config if file == "config.json" else file) for file in files)
     return files
 
 
@@ -100,10 +100,10 @@ def test_pickled_weights_are_fetched_where_there_are_no_others(locate, mirror):
 )
 def test_the_weights_that_the_config_names_are_fetched_and_found_again(locate, mirror, named, files):
     mirror.files |= files
-    mirror.contents = {"config.json": json.dumps({"transformers_weights": named})}
-    assert files_of(locate()) == SMALL | files
+    config = mirror.contents["config.json"] = json.dumps({"transformers_weights": named})
+    assert files_of(locate(), config) == SMALL | files
     disconnect(mirror)
-    assert files_of(locate()) == SMALL | files
+    assert files_of(locate(), config) == SMALL | files
 
 
 def test_a_downloaded_model_needs_no_hub(locate, mirror):

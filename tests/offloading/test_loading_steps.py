@@ -154,6 +154,8 @@ def test_csms_depth_decoder_gets_its_own_settings(tmp_path):
     )
     torch.manual_seed(0)
     saved = transformers.CsmForConditionalGeneration(config)
+    # Settings that are marked as derived from the config lose their extra keys on loading.
+    saved.generation_config = transformers.GenerationConfig(pad_token_id=1)
     saved.depth_decoder.generation_config.update(do_sample=True, temperature=5.0)
     saved.save_pretrained(tmp_path)
 
@@ -161,7 +163,9 @@ def test_csms_depth_decoder_gets_its_own_settings(tmp_path):
         torch.manual_seed(0)
         return model.generate(ids(), max_new_tokens=3)
 
-    expected = speak(reference(tmp_path, transformers.CsmForConditionalGeneration))
+    whole = reference(tmp_path, transformers.CsmForConditionalGeneration)
+    assert whole.depth_decoder.generation_config.temperature == 5.0
+    expected = speak(whole)
     with tracereel.record(tmp_path / "run.jsonl"):
         assert torch.equal(speak(tracereel.load(tmp_path, gpu=smallest(tmp_path))), expected)
 
