@@ -18,7 +18,7 @@ from transformers import (
 from transformers.utils.import_utils import is_peft_available
 
 from simulator.errors import InputError
-from simulator.models.absent import compute_buffers
+from simulator.models.absent import compute_buffers, unsaved_buffers
 from simulator.models.checkpoint import Checkpoint
 from simulator.models.sources import Source
 from simulator.models.transformers_adapter import first_line, read_config
@@ -97,8 +97,8 @@ def _own_dtype(config: PreTrainedConfig, checkpoint: Checkpoint) -> torch.dtype:
 
 def _keep_precision(model: PreTrainedModel) -> None:
     """A class may name tensors that stay in float32 in a half-precision model."""
-    saved = model.state_dict(keep_vars=True)
-    buffers = [(name, each) for name, each in model.named_buffers() if name in saved and each.is_floating_point()]
+    unsaved = {id(buffer) for _, _, buffer in unsaved_buffers(model)}
+    buffers = [(name, b) for name, b in model.named_buffers() if id(b) not in unsaved and b.is_floating_point()]
     for pattern, kept_dtype in model._get_dtype_plan(model.dtype).items():
         for name, tensor in (*model.named_parameters(), *buffers):
             if re.search(pattern.replace("*", ".*"), name):

@@ -44,16 +44,17 @@ class Skeleton:
         dtype_name = str(dtype or "auto").lower().removeprefix("torch.")
         if dtype_name not in _DTYPES:
             raise InputError(f"Unknown dtype {dtype!r}. Use float32, float16, bfloat16, float64 or auto.")
+        asked = _DTYPES[dtype_name]
         auto_class = None if auto_class is None else model_class(auto_class)
         source = locate(model, trust_remote_code, weights=not headers_only)
         config = read_config(source)
         require_plain_weights(source, config)
         checkpoint = read_headers(source) if headers_only else open_checkpoint(weights_path(source))
         with torch.inference_mode(False):
-            built = build_skeleton(source, config, checkpoint, _DTYPES[dtype_name], auto_class)
+            built = build_skeleton(source, config, checkpoint, asked, auto_class)
             if has_own_loader(type(built)):
-                built = through_own_loader(built, source, checkpoint, _DTYPES[dtype_name])
-        return cls(source, built, checkpoint, _DTYPES[dtype_name])
+                built = through_own_loader(built, source, checkpoint, asked)
+        return cls(source, built, checkpoint, asked)
 
     def from_pretrained(self, **options: Any) -> PreTrainedModel:
         """The same model as transformers loads it. It chooses the dtype itself, unless one was asked for."""

@@ -1,4 +1,4 @@
-"""Reads a config, and matches checkpoint keys to a model. All imports of transformers' internals are here."""
+"""Reads a config, and matches checkpoint keys to a model through transformers' own conversions."""
 
 import re
 from collections.abc import Iterator

@@ -1,4 +1,3 @@
-import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,6 +14,7 @@ from tests.models import (
     GPT2,
     SMOLLM2,
     decode_logits,
+    edit_config,
     edited_checkpoint,
     hub_folder,
     ids,
@@ -96,8 +96,7 @@ def test_auto_class_chooses_the_head(llama):
 
 def test_weights_that_the_config_ties_but_the_file_holds_apart_stay_apart(tmp_path):
     folder = save_model(tmp_path, llama_config())
-    config = json.loads((folder / "config.json").read_text()) | {"tie_word_embeddings": True}
-    (folder / "config.json").write_text(json.dumps(config))
+    edit_config(folder, tie_word_embeddings=True)
     assert torch.equal(decode_logits(tracereel.load(folder)), decode_logits(reference(folder)))
 
 

@@ -60,7 +60,7 @@ def offloads_storyboard(comparison: Comparison, casts: list[Cast]) -> Storyboard
     closing = [
         Beat(comparison.result, Shot("figures", whole), 1.0, read_first=False),
         Beat(comparison.cause, Shot("split", whole), 1.2, read_first=False),
-        *(Beat(line, Shot("split", whole)) for line in (comparison.price, comparison.caveat) if line),
+        *(Beat(line, Shot("split", whole)) for line in comparison.remarks_on_averages),
         *([Beat(slow_start, Shot("split", whole, without_first=True))] if slow_start else []),
         Beat(comparison.answer, Shot("split", whole, winner, without_first=bool(slow_start) and not tied)),
     ]

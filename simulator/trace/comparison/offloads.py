@@ -144,7 +144,11 @@ class Comparison:
 
     @property
     def remarks(self) -> list[str]:
-        return list(filter(None, [self.price, self.caveat, self.slow_start]))
+        return list(filter(None, [*self.remarks_on_averages, self.slow_start]))
+
+    @property
+    def remarks_on_averages(self) -> list[str]:
+        return list(filter(None, [self.price, self.caveat]))
 
     @property
     def price(self) -> str | None:
