@@ -6,14 +6,13 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from simulator.errors import InputError
+from simulator.models.as_loaded import WeightsNeededError, as_loaded
 from simulator.models.building import build_from_config
 from simulator.models.checkpoint import Checkpoint
 from simulator.models.sources import Source
-from simulator.models.tensors import tensors_in
 from simulator.models.transformers_adapter import first_line, read_config
 from simulator.trace.quantities import listed
 
@@ -23,23 +22,11 @@ _HARMLESS_OPTIONS = {
     *("ignore_mismatched_sizes", "low_cpu_mem_usage", "trust_remote_code", "weights_only", "_fast_init"),
 }
 _WITHOUT_EFFECT = {"adapter_kwargs": {}, "device_map": "cpu", "output_loading_info": False}
-# What `state_dict()` does, and a cast that changes nothing.
-_LOOKING_ONLY = {torch.ops.aten.detach.default, torch.ops.aten._has_compatible_shallow_copy_type.default}
 _ANOTHER_WAY = "builds the model in its own way"
-_ON_THE_WEIGHTS = "works on the weights or their device"
 
 
 class _CannotFollowError(BaseException):
     """Not an `Exception`, so that the class's own handlers let it through."""
-
-
-class _NoWorkOnWeights(TorchDispatchMode):
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        on_meta = kwargs.get("device") == torch.device("meta") or any(t.is_meta for t in tensors_in((args, kwargs)))
-        if on_meta and func not in _LOOKING_ONLY:
-            raise _CannotFollowError(_ON_THE_WEIGHTS)
-        return func(*args, **kwargs)
 
 
 def has_own_loader(cls: type[PreTrainedModel]) -> bool:
@@ -54,6 +41,8 @@ def through_own_loader(
         return _follow(plain, source, checkpoint, dtype)
     except InputError:
         raise
+    except WeightsNeededError:
+        reason = "works on the weights"
     except _CannotFollowError as error:
         reason = str(error)
     except Exception as error:  # The class's own code may fail in any way.
@@ -82,7 +71,7 @@ def _follow(
             raise _CannotFollowError("reads another config")
         model = _build(cls, source, checkpoint, config or read_config(source, type(plain.config)), options)
         built.append((model, _weights_of(model)))
-        watch.enter_context(_NoWorkOnWeights())  # type: ignore[no-untyped-call]
+        watch.enter_context(as_loaded())
         return model
 
     with ExitStack() as watch:
@@ -96,7 +85,7 @@ def _follow(
     if not built or model is not built[0][0]:
         raise _CannotFollowError(_ANOTHER_WAY)
     if _weights_of(model) != built[0][1]:
-        raise _CannotFollowError(_ON_THE_WEIGHTS)
+        raise WeightsNeededError
     return model
 
 
