@@ -1,15 +1,15 @@
 """Runs the steps that a model's class adds to `from_pretrained`, with a skeleton in place of the loaded model."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from simulator.errors import InputError
-from simulator.models.as_loaded import WeightsNeededError, as_loaded
+from simulator.models.as_loaded import ON_THE_WEIGHTS, StoppedError, Watch, as_loaded
 from simulator.models.building import build_from_config
 from simulator.models.checkpoint import Checkpoint
 from simulator.models.sources import Source
@@ -25,10 +25,6 @@ _WITHOUT_EFFECT = {"adapter_kwargs": {}, "device_map": "cpu", "output_loading_in
 _ANOTHER_WAY = "builds the model in its own way"
 
 
-class _CannotFollowError(BaseException):
-    """Not an `Exception`, so that the class's own handlers let it through."""
-
-
 def has_own_loader(cls: type[PreTrainedModel]) -> bool:
     return next(base for base in cls.__mro__ if "from_pretrained" in vars(base)) is not PreTrainedModel
 
@@ -37,24 +33,24 @@ def through_own_loader(
     plain: PreTrainedModel, source: Source, checkpoint: Checkpoint, dtype: torch.dtype | None
 ) -> PreTrainedModel:
     """The skeleton `plain`, built again within its class's `from_pretrained`."""
+    watch, failure = Watch(), ""
     try:
-        return _follow(plain, source, checkpoint, dtype)
+        with suppress(StoppedError):
+            model = _follow(plain, source, checkpoint, dtype, watch)
+            if not watch.stopped_for:
+                return model
     except InputError:
         raise
-    except WeightsNeededError:
-        reason = "works on the weights"
-    except _CannotFollowError as error:
-        reason = str(error)
     except Exception as error:  # The class's own code may fail in any way.
-        reason = f"fails with {type(error).__name__}: {first_line(error)}".rstrip(".: ")
+        failure = f"fails with {type(error).__name__}: {first_line(error)}".rstrip(".: ")
     raise InputError(
-        f"{type(plain).__name__} has its own from_pretrained, which {reason}. "
+        f"{type(plain).__name__} has its own from_pretrained, which {watch.stopped_for or failure}. "
         "Load it with from_pretrained, and use `offload`."
     )
 
 
 def _follow(
-    plain: PreTrainedModel, source: Source, checkpoint: Checkpoint, dtype: torch.dtype | None
+    plain: PreTrainedModel, source: Source, checkpoint: Checkpoint, dtype: torch.dtype | None, watch: Watch
 ) -> PreTrainedModel:
     cls = type(plain)
     # By its Hub name, the class can fetch further files of its own.
@@ -64,18 +60,18 @@ def _follow(
     def load_skeleton(pretrained_model_name_or_path: Any, *args: Any, config: Any = None, **options: Any) -> Any:
         path, asked = pretrained_model_name_or_path, options.pop("revision", None)
         if args or built:
-            raise _CannotFollowError(_ANOTHER_WAY)
+            watch.stop(_ANOTHER_WAY)
         if Path(path) != Path(location) or options.pop("subfolder", "") or asked not in (None, "main", revision):
-            raise _CannotFollowError("reads another checkpoint")
+            watch.stop("reads another checkpoint")
         if not isinstance(config, PreTrainedConfig | None):
-            raise _CannotFollowError("reads another config")
-        model = _build(cls, source, checkpoint, config or read_config(source, type(plain.config)), options)
+            watch.stop("reads another config")
+        model = _build(cls, source, checkpoint, config or read_config(source, type(plain.config)), options, watch)
         built.append((model, _weights_of(model)))
-        watch.enter_context(as_loaded())
+        watch.skeleton_exists = True
         return model
 
-    with ExitStack() as watch:
-        model: PreTrainedModel = _stand_in(cls, load_skeleton).from_pretrained(
+    with as_loaded(watch):
+        model: PreTrainedModel = _stand_in(cls, load_skeleton, watch).from_pretrained(
             location,
             config=read_config(source, type(plain.config)),
             revision=revision,
@@ -83,17 +79,18 @@ def _follow(
             **({"dtype": dtype} if dtype else {}),
         )
     if not built or model is not built[0][0]:
-        raise _CannotFollowError(_ANOTHER_WAY)
+        watch.stop(_ANOTHER_WAY)
     if _weights_of(model) != built[0][1]:
-        raise WeightsNeededError
+        watch.stop(ON_THE_WEIGHTS)
     return model
 
 
-def _stand_in(cls: type[PreTrainedModel], load: Callable[..., PreTrainedModel]) -> Any:
+def _stand_in(cls: type[PreTrainedModel], load: Callable[..., PreTrainedModel], watch: Watch) -> Any:
     """A subclass in which `super().from_pretrained` leads to `load`, so that transformers itself needs no patch."""
     base = type("WithoutWeights", (PreTrainedModel,), {"from_pretrained": staticmethod(load)})
     kind: Any = type("StandIn", (type(cls),), {})
-    stand_in = kind(cls.__name__, (cls, base), {"__init__": _refuse_to_build, "__module__": cls.__module__})
+    members = {"__init__": lambda *_, **__: watch.stop(_ANOTHER_WAY), "__module__": cls.__module__}
+    stand_in = kind(cls.__name__, (cls, base), members)
     # The loader takes it for its class, which the model is an instance of.
     kind.__instancecheck__ = lambda _, instance: isinstance(instance, cls)
     kind.__setattr__ = lambda _, name, value: setattr(cls, name, value)
@@ -106,6 +103,7 @@ def _build(
     checkpoint: Checkpoint,
     config: PreTrainedConfig,
     options: dict[str, Any],
+    watch: Watch,
 ) -> PreTrainedModel:
     dtype, older_dtype = options.pop("dtype", None), options.pop("torch_dtype", None)
     dtype = dtype or older_dtype or "auto"
@@ -117,12 +115,8 @@ def _build(
     no_effect = _WITHOUT_EFFECT | {"use_safetensors": in_safetensors}
     given = {name: value for name, value in options.items() if name not in _HARMLESS_OPTIONS}
     if unknown := [name for name, value in given.items() if value not in (None, no_effect.get(name))]:
-        raise _CannotFollowError(f"passes {listed(unknown)}")
+        watch.stop(f"passes {listed(unknown)}")
     return build_from_config(source, config, checkpoint, dtype, cls)
-
-
-def _refuse_to_build(*args: Any, **kwargs: Any) -> NoReturn:
-    raise _CannotFollowError(_ANOTHER_WAY)
 
 
 def _weights_of(model: PreTrainedModel) -> dict[str, tuple[int, int]]:

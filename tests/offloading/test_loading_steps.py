@@ -214,12 +214,16 @@ def test_the_command_points_to_qwen_omnis_thinker(cli, omni):
 
 @pytest.fixture
 def with_loader(llama, tmp_path, monkeypatch):
-    def write(before="pass", after="pass"):
+    def write(before="pass", within="nullcontext()", after="pass"):
         method = (
             "    @classmethod\n"
             "    def from_pretrained(cls, path, *args, config=None, **options):\n"
+            "        import torch\n"
+            "        from torch.utils.flop_counter import FlopCounterMode\n"
+            "        from contextlib import nullcontext, suppress\n"
             f"        {before}\n"
-            "        model = super().from_pretrained(path, *args, config=config, **options)\n"
+            f"        with {within}:\n"
+            "            model = super().from_pretrained(path, *args, config=config, **options)\n"
             f"        {after}\n"
             "        return model\n"
         )
@@ -244,7 +248,11 @@ def with_loader(llama, tmp_path, monkeypatch):
         {"after": "if model.lm_head.weight.is_cpu: model.model.norm.variance_epsilon = 0.5"},
         {"after": "if not model.state_dict()['lm_head.weight'].is_meta: model.model.norm.variance_epsilon = 0.5"},
         {"after": "if model.lm_head.weight.type() == 'torch.FloatTensor': model.model.norm.variance_epsilon = 0.5"},
-        {"after": "import torch; model.model.norm.variance_epsilon = torch.ones(1, device=model.device)"},
+        {"after": "model.model.norm.variance_epsilon = torch.ones(1, device=model.device)"},
+        {
+            "within": "torch.device('cpu')",
+            "after": "if model.device.type == 'cpu': model.model.norm.variance_epsilon = 1",
+        },
     ],
 )
 def test_the_steps_of_a_classs_own_loader_are_taken(llama, with_loader, step):
@@ -264,7 +272,7 @@ def test_the_check_gives_a_classs_own_loader_its_config(cli, with_loader):
     [
         ({"after": "model.lm_head.weight.data.mul_(2)"}, "works on the weights"),
         (
-            {"after": "import torch; torch._foreach_mul_([model.requires_grad_(False).lm_head.weight], 2)"},
+            {"after": "torch._foreach_mul_([model.requires_grad_(False).lm_head.weight], 2)"},
             "works on the weights",
         ),
         ({"after": "model.half()"}, "works on the weights"),
@@ -273,11 +281,23 @@ def test_the_check_gives_a_classs_own_loader_its_config(cli, with_loader):
         ({"after": "model = model.model"}, "builds the model in its own way"),
         ({"before": "return cls(config)"}, "builds the model in its own way"),
         ({"after": "if model.device.type == 'cpu': model.double()"}, "works on the weights"),
-        ({"after": "import torch; model.to('cpu', torch.half)"}, "works on the weights"),
+        ({"after": "model.to('cpu', torch.half)"}, "works on the weights"),
         ({"after": "model.copy = model.lm_head.weight.to(device='cpu', copy=True)"}, "works on the weights"),
         ({"after": "model.to('meta')"}, "works on the weights"),
         ({"after": "model.tied = len({each.data_ptr() for each in model.parameters()}) == 1"}, "works on the weights"),
         ({"after": "model.where = model.lm_head.weight.untyped_storage().device"}, "works on the weights"),
+        ({"after": "with suppress(Exception): model.lm_head.weight.detach().cpu().numpy()"}, "works on the weights"),
+        ({"after": "with suppress(Exception): model.model.norm.weight.data = torch.ones(64)"}, "works on the weights"),
+        ({"after": "with suppress(BaseException): model.lm_head.weight.data.mul_(2)"}, "works on the weights"),
+        (
+            {"within": "FlopCounterMode(display=False)", "after": "model.lm_head.weight.data.mul_(2)"},
+            "works on the weights",
+        ),
+        ({"before": "with suppress(BaseException): return cls(config)"}, "builds the model in its own way"),
+        (
+            {"before": "with suppress(BaseException): return super().from_pretrained(path, variant='a')"},
+            "passes variant",
+        ),
         ({"before": "options['use_safetensors'] = False"}, "passes use_safetensors"),
         ({"before": "options['variant'] = 'fp16'"}, "passes variant"),
         ({"before": "path = 'elsewhere'"}, "reads another checkpoint"),
