@@ -267,32 +267,31 @@ def test_the_check_gives_a_classs_own_loader_its_config(cli, with_loader):
     assert "bit-identical" in result.stdout, result.stderr
 
 
+ON_THE_WEIGHTS = [
+    {"after": "model.lm_head.weight.data.mul_(2)"},
+    {"after": "torch._foreach_mul_([model.requires_grad_(False).lm_head.weight], 2)"},
+    {"after": "model.half()"},
+    {"after": "model.lm_head.weight = model.model.embed_tokens.weight"},
+    {"after": "model.lm_head.weight.data = model.model.embed_tokens.weight"},
+    {"after": "if model.device.type == 'cpu': model.double()"},
+    {"after": "model.to('cpu', torch.half)"},
+    {"after": "model.copy = model.lm_head.weight.to(device='cpu', copy=True)"},
+    {"after": "model.to('meta')"},
+    {"after": "model.tied = len({each.data_ptr() for each in model.parameters()}) == 1"},
+    {"after": "model.where = model.lm_head.weight.untyped_storage().device"},
+    {"after": "with suppress(Exception): model.lm_head.weight.detach().cpu().numpy()"},
+    {"after": "with suppress(Exception): model.model.norm.weight.data = torch.ones(64)"},
+    {"after": "with suppress(BaseException): model.lm_head.weight.data.mul_(2)"},
+    {"within": "FlopCounterMode(display=False)", "after": "model.lm_head.weight.data.mul_(2)"},
+]
+
+
 @pytest.mark.parametrize(
     ("step", "reason"),
     [
-        ({"after": "model.lm_head.weight.data.mul_(2)"}, "works on the weights"),
-        (
-            {"after": "torch._foreach_mul_([model.requires_grad_(False).lm_head.weight], 2)"},
-            "works on the weights",
-        ),
-        ({"after": "model.half()"}, "works on the weights"),
-        ({"after": "model.lm_head.weight = model.model.embed_tokens.weight"}, "works on the weights"),
-        ({"after": "model.lm_head.weight.data = model.model.embed_tokens.weight"}, "works on the weights"),
+        *((step, "works on the weights") for step in ON_THE_WEIGHTS),
         ({"after": "model = model.model"}, "builds the model in its own way"),
         ({"before": "return cls(config)"}, "builds the model in its own way"),
-        ({"after": "if model.device.type == 'cpu': model.double()"}, "works on the weights"),
-        ({"after": "model.to('cpu', torch.half)"}, "works on the weights"),
-        ({"after": "model.copy = model.lm_head.weight.to(device='cpu', copy=True)"}, "works on the weights"),
-        ({"after": "model.to('meta')"}, "works on the weights"),
-        ({"after": "model.tied = len({each.data_ptr() for each in model.parameters()}) == 1"}, "works on the weights"),
-        ({"after": "model.where = model.lm_head.weight.untyped_storage().device"}, "works on the weights"),
-        ({"after": "with suppress(Exception): model.lm_head.weight.detach().cpu().numpy()"}, "works on the weights"),
-        ({"after": "with suppress(Exception): model.model.norm.weight.data = torch.ones(64)"}, "works on the weights"),
-        ({"after": "with suppress(BaseException): model.lm_head.weight.data.mul_(2)"}, "works on the weights"),
-        (
-            {"within": "FlopCounterMode(display=False)", "after": "model.lm_head.weight.data.mul_(2)"},
-            "works on the weights",
-        ),
         ({"before": "with suppress(BaseException): return cls(config)"}, "builds the model in its own way"),
         (
             {"before": "with suppress(BaseException): return super().from_pretrained(path, variant='a')"},
