@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, LlamaConfig
+from transformers import AutoModelForCausalLM
 
 import tracereel
+from benchmarks.seeded_llama import save_seeded_llama
 from benchmarks.timing import race
 from simulator.devices.cuda import CudaGpu
 from simulator.devices.emulated import EmulatedGpu
@@ -148,14 +149,7 @@ def pinned_bandwidth() -> float:
 
 
 def on_cuda(scratch: Path) -> None:
-    """Needs no network: a 6.5 GB Llama with seeded weights."""
-    torch.manual_seed(0)
-    config = LlamaConfig(
-        hidden_size=4096, intermediate_size=11008, num_hidden_layers=16, vocab_size=4096, eos_token_id=None
-    )
-    with torch.device("cuda"):
-        whole = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-    whole.save_pretrained(folder := scratch / "llama")
+    whole = save_seeded_llama(folder := scratch / "llama")
     trace, ours = scratch / "run.jsonl", tracereel.load(folder, gpu="2GB", cpu="100%", device="cuda:0")
     runners = {"memory": generating(whole, device="cuda"), "ours": generating(ours, trace, device="cuda")}
     try:

@@ -1,9 +1,6 @@
-"""The CUDA path: its ordering against a double, and the real thing where there is a GPU. No network, no Manim."""
+"""The CUDA path without a GPU: its ordering against a double, and the choice of a device."""
 
 import gc
-import os
-from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,14 +9,10 @@ from torch import nn
 
 import tracereel
 from simulator.devices.choice import choose_gpus
-from simulator.devices.cuda import CudaGpu
 from simulator.offloading import arrangement
 from simulator.offloading.planner import POLICIES
 from simulator.trace.audit import audit
-from simulator.trace.events import Copy
-from tests.models import decode_logits, llama_config, reference, save_model
 from tests.offloading.deferred_cuda import DeferredGpu, QueuedLayer, Runtime, Stream
-from tests.offloading.nets import KINDS, WIDTH, smallest_budget
 from tracereel.cli.doctor import cupy_advice
 
 
@@ -130,78 +123,3 @@ def test_the_doctor_reports_each_part_and_the_matching_cupy(cli):
     assert "pip install cupy-cuda13x" in cupy_advice("13.0", [])
     assert "needs cupy-cuda12x alone" in cupy_advice("12.8", ["cupy-cuda12x", "cupy-cuda13x"])
     assert "suits" in cupy_advice("13.0", ["cupy-cuda13x"])
-
-
-@pytest.fixture(scope="module")
-def big_llama(tmp_path_factory):
-    """2.5 GB, and its logits on the GPU."""
-    config = llama_config(24, 2048, intermediate_size=5632, num_attention_heads=16, dtype="bfloat16")
-    folder = save_model(tmp_path_factory.mktemp("big"), config, max_shard_size="1GB")
-    logits = decode_logits(reference(folder).cuda())
-    torch.cuda.empty_cache()
-    return folder, logits
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("policy", POLICIES)
-@pytest.mark.parametrize(("prefetch", "cpu"), [(0, "100%"), (2, "30%"), (1, 0)])
-def test_on_a_gpu_a_large_model_is_exact_within_its_budget(big_llama, tmp_path, monkeypatch, policy, prefetch, cpu):
-    folder, expected = big_llama
-    gc.collect()
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    monkeypatch.setattr(torch.cuda, "synchronize", lambda *_: pytest.fail("a device-wide synchronise"))
-    with tracereel.record(tmp_path / "run.jsonl"):
-        model = tracereel.load(folder, gpu="600MB", cpu=cpu, policy=policy, prefetch=prefetch, device="cuda:0")
-        assert torch.equal(decode_logits(model), expected)
-    assert torch.equal(decode_logits(model), expected)
-    assert torch.cuda.max_memory_allocated() - before < 700e6
-    run = tracereel.read(tmp_path / "run.jsonl").run()
-    assert audit(run) == []
-    assert not run.tiers["gpu"].emulated
-    assert all(copy.dur > copy.bytes / 1000 for copy in run.select(Copy) if copy.dst == "gpu"), "under 1 TB/s"
-
-
-@pytest.mark.gpu
-def test_on_a_gpu_it_runs_from_worker_threads_on_their_own_streams(big_llama):
-    folder, expected = big_llama
-
-    def work(model):
-        with torch.cuda.stream(torch.cuda.Stream()):
-            return decode_logits(model).cpu()
-
-    with ThreadPoolExecutor(2) as pool:
-        model = pool.submit(tracereel.load, folder, gpu="600MB", cpu="50%").result()
-        assert all(torch.equal(logits, expected.cpu()) for logits in pool.map(work, [model] * 4))
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    "kind", [kind for kind in KINDS if kind.__name__ not in ("SharesStorage", "HoldsTensorsItself")]
-)
-def test_on_a_gpu_each_awkward_kind_is_exact(kind):
-    def build():
-        torch.manual_seed(0)
-        return nn.Sequential(kind(), kind()).eval()
-
-    net, x = build(), torch.randn(5, WIDTH, device="cuda")
-    with torch.no_grad():
-        assert torch.equal(tracereel.offload(net, gpu=smallest_budget(net, "cuda:0"))(x), build().cuda()(x))
-
-
-@pytest.mark.gpu
-def test_on_a_gpu_a_refused_pin_leaves_no_error_behind(monkeypatch):
-    device, register = CudaGpu(0), torch.cuda.cudart().cudaHostRegister
-    monkeypatch.setattr(torch.cuda, "cudart", lambda: SimpleNamespace(cudaHostRegister=lambda *_: register(0, 0, 0)))
-    with pytest.raises(tracereel.TracereelError, match="Cannot pin"):
-        device.allocate_host(4096)
-    assert torch.ones(3, device="cuda:0").sum() == 3
-
-
-@pytest.mark.gpu
-def test_on_a_gpu_the_command_follows_the_mask(python, tmp_path):
-    first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-    for mask, words in ((first, "Device: cuda:0"), ("", "GPU emulated in RAM")):
-        command = ["-m", "tracereel", "offload", "toy", "--check", "-o", tmp_path / "run.jsonl"]
-        result = python(*command, env=os.environ | {"CUDA_VISIBLE_DEVICES": mask})
-        assert (result.returncode, words in result.stdout) == (0, True), result.stderr

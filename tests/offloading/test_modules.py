@@ -22,7 +22,6 @@ from tests.offloading.nets import (
     KINDS,
     WIDTH,
     Borrows,
-    Routed,
     SharesStorage,
     Tied,
     X,
@@ -32,6 +31,7 @@ from tests.offloading.nets import (
     smallest_budget,
     tight,
 )
+from tests.offloading.trees import TREES, build
 from tracereel import TracereelError
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(working memory|nested tensors)")
@@ -87,20 +87,6 @@ def test_a_checkpoint_may_hold_tied_weights_once(tmp_path):
     with torch.device("meta"):
         skeleton = Tied()
     assert torch.equal(tracereel.offload(skeleton, checkpoint=tmp_path, device="cpu")(X), net(X))
-
-
-def build(tree):
-    if isinstance(tree, tuple):
-        routed, children = tree[0], [build(child) for child in tree[1]]
-        return Routed(children) if routed else nn.Sequential(*children, nn.LayerNorm(WIDTH))
-    return tree()
-
-
-TREES = st.recursive(
-    st.sampled_from([linear, *KINDS]),
-    lambda inner: st.tuples(st.booleans(), st.lists(inner, min_size=2, max_size=4)),
-    max_leaves=7,
-)
 
 
 @settings(max_examples=150)

@@ -9,7 +9,7 @@ import transformers
 import tracereel
 from simulator.offloading.planner import POLICIES
 from tests.models import GPT2, both_sides, hub_folder, save_mimi, save_model, smallest
-from tests.offloading.copies import streamed
+from tests.offloading.copies import check_plan
 
 
 def save_tiny(folder, model_type, **sizes):
@@ -20,21 +20,6 @@ def save_tiny(folder, model_type, **sizes):
     return save_model(
         folder, config, transformers.AutoModelForSeq2SeqLM if seq2seq else transformers.AutoModelForCausalLM
     )
-
-
-def check_plan(cli, tmp_path, model, *options):
-    planned = cli("plan", model, "--json", *options)
-    assert "warning" not in planned.stderr
-    result = cli("offload", model, "--tokens", 6, *options)
-    assert result.returncode == 0, result.stderr
-    passes = len([event for event in tracereel.read(tmp_path / "run.jsonl").events if event.type == "step"])
-    figures = json.loads(planned.stdout)
-    assert (
-        sum(figures["bytes_copied_in_first_passes"][:passes])
-        == sum(copy.bytes for copy in streamed(tmp_path / "run.jsonl"))
-        > 0
-    )
-    return figures
 
 
 @pytest.mark.parametrize("policy", POLICIES)
