@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from contextlib import suppress
@@ -71,9 +72,15 @@ def manim_config(tmp_path):
         yield
 
 
+def pytest_configure(config):
+    """The other tests compare with references on the CPU, so `auto` must not find a GPU for them."""
+    if config.option.markexpr != "gpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
+        pytest.skip("needs a CUDA device, and -m gpu")
 
 
 def pytest_ignore_collect(collection_path, config):
