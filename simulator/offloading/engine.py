@@ -87,6 +87,7 @@ class Engine:
             if self._depth:
                 yield
                 return
+            _refuse_capture(self.device.torch_device)
             caching = torch.is_autocast_cache_enabled()
             with self.journal.page():
                 try:
@@ -276,6 +277,12 @@ class Engine:
     def _describe(self) -> Iterator[events.Event]:
         self._steps = 0
         return describe(self.structure, self.tiers, self._files, self._settings, self.device.emulated)
+
+
+def _refuse_capture(device: torch.device) -> None:
+    """A replay would move weights behind the engine's back, or read a slot that holds others by then."""
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        raise InputError("An offloaded model cannot be captured in a CUDA graph. Use the plain model for that.")
 
 
 def _without_saving() -> Any:

@@ -155,6 +155,15 @@ def test_a_write_is_refused_and_the_model_stays_exact():
     assert torch.equal(net.eval()(X), plain(lambda: nn.BatchNorm1d(WIDTH)).to(GPU)(X.to(GPU)))
 
 
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_a_cuda_graph_is_refused_and_compiling_makes_none():
+    net, x = tight(plain(), policy="farthest"), X.to(GPU)
+    with pytest.raises(TracereelError, match="CUDA graph"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        net(x)
+    compiled = torch.compile(net, mode="reduce-overhead")
+    torch.testing.assert_close(outputs(compiled), outputs(plain().to(GPU)), rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("same_place", [nn.Module.cuda, lambda net: net.to(GPU), lambda net: net.to("cuda")])
 def test_it_may_be_moved_only_to_where_it_is(same_place):
     net = same_place(tight(plain()))
