@@ -18,7 +18,10 @@ from tests.offloading.nets import KINDS, WIDTH, X, on_meta, plain, smallest_budg
 from tests.offloading.trees import TREES, build
 from tracereel import TracereelError
 
-pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:.*(working memory|nested tensors|RNN module weights)")]
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.filterwarnings("ignore:.*(working memory|nested tensors|RNN module weights)"),
+]
 GPU = "cuda:0"
 MODES = [torch.no_grad, torch.inference_mode, torch.enable_grad]
 
