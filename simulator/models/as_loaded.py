@@ -14,6 +14,8 @@ from simulator.models.tensors import tensors_in
 ON_THE_WEIGHTS = "works on the weights"
 _ON_THE_CPU = {"device": torch.device("cpu"), "is_cpu": True, "is_meta": False}
 _MOVES_AND_CASTS = {"to", "cpu", "type"}
+# These take only a dtype and a device from their tensor.
+_CONSTRUCTORS = {"new", "new_empty", "new_full", "new_ones", "new_tensor", "new_zeros"}
 # On the meta device, these give an answer, and it is not the loaded tensor's.
 _ABOUT_MEMORY = {"data_ptr", "const_data_ptr", "storage", "untyped_storage"}
 # What `state_dict()` does, and a cast that changes nothing.
@@ -60,6 +62,8 @@ class _SaysCpu(TorchFunctionMode):
                 self._watch.stop(ON_THE_WEIGHTS)
             if name in _MOVES_AND_CASTS:
                 return self._as_on_the_cpu(func, args[0], args[1:], kwargs)
+            if name in _CONSTRUCTORS:
+                args = (_empty_on_the_cpu(args[0]), *args[1:])
         try:
             return func(*args, **kwargs)
         except Exception:
@@ -71,13 +75,17 @@ class _SaysCpu(TorchFunctionMode):
         """The type's name, or the tensor itself if the move or cast would leave one on the CPU as it is."""
         if "memory_format" in kwargs:  # An empty tensor has every format.
             self._watch.stop(ON_THE_WEIGHTS)
-        empty = torch.empty(0, dtype=tensor.dtype, device="cpu")
+        empty = _empty_on_the_cpu(tensor)
         result = func(empty, *args, **kwargs)
         if isinstance(result, str):
             return result
         if result is not empty:
             self._watch.stop(ON_THE_WEIGHTS)
         return tensor
+
+
+def _empty_on_the_cpu(like: torch.Tensor) -> torch.Tensor:
+    return torch.empty(0, dtype=like.dtype, device="cpu")
 
 
 class _NoWorkOnWeights(TorchDispatchMode):

@@ -249,6 +249,15 @@ def with_loader(llama, tmp_path, monkeypatch):
         {"after": "if not model.state_dict()['lm_head.weight'].is_meta: model.model.norm.variance_epsilon = 0.5"},
         {"after": "if model.lm_head.weight.type() == 'torch.FloatTensor': model.model.norm.variance_epsilon = 0.5"},
         {"after": "model.model.norm.variance_epsilon = torch.ones(1, device=model.device)"},
+        *(
+            {"after": f"model.model.norm.variance_epsilon = model.lm_head.weight.{made}"}
+            for made in ("new([0.5])", "new_ones(1)", "new_zeros(1) + 1", "new_empty(1).fill_(1)", "new_full([1], 0.5)")
+        ),
+        {
+            "before": "options['dtype'] = 'bfloat16'",
+            "after": "norm = model.model.norm; del norm.variance_epsilon; "
+            "norm.register_buffer('variance_epsilon', norm.weight.new_tensor([0.3]), persistent=False)",
+        },
         {
             "within": "torch.device('cpu')",
             "after": "if model.device.type == 'cpu': model.model.norm.variance_epsilon = 1",
@@ -276,6 +285,8 @@ ON_THE_WEIGHTS = [
     {"after": "if model.device.type == 'cpu': model.double()"},
     {"after": "model.to('cpu', torch.half)"},
     {"after": "model.copy = model.lm_head.weight.to(device='cpu', copy=True)"},
+    {"after": "model.copy = model.lm_head.weight.new_tensor(model.model.norm.weight)"},
+    {"after": "model.alias = model.lm_head.weight.new(model.model.norm.weight)"},
     {"after": "model.to('meta')"},
     {"after": "model.tied = len({each.data_ptr() for each in model.parameters()}) == 1"},
     {"after": "model.where = model.lm_head.weight.untyped_storage().device"},
@@ -303,6 +314,7 @@ ON_THE_WEIGHTS = [
         ({"before": "raise KeyError('speaker')"}, "fails with KeyError: 'speaker'"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:To copy construct from a tensor")
 def test_a_loader_that_cannot_be_followed_is_refused(with_loader, step, reason):
     with pytest.raises(tracereel.TracereelError, match=f"OwnModel has its own from_pretrained, which {reason}"):
         tracereel.load(with_loader(**step), trust_remote_code=True)
