@@ -1,5 +1,8 @@
 """Errors that a user can cause. Each message names the cause and the way out."""
 
+# The way out for a model that only transformers can load.
+FROM_MEMORY = "load it in Python with from_pretrained, then use tracereel.offload or tracereel.pipeline"
+
 
 class TracereelError(Exception):
     """Base of every error that a user can cause."""

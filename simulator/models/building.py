@@ -17,7 +17,7 @@ from transformers import (
 )
 from transformers.utils.import_utils import is_peft_available
 
-from simulator.errors import InputError
+from simulator.errors import FROM_MEMORY, InputError
 from simulator.models.absent import compute_buffers, unsaved_buffers
 from simulator.models.checkpoint import Checkpoint
 from simulator.models.sources import Source
@@ -30,14 +30,14 @@ def require_plain_weights(source: Source, config: PreTrainedConfig) -> None:
     fusions = getattr(config, "fusion_config", None)
     if isinstance(fusions, dict) and any(option is not False for option in fusions.values()):
         raise InputError(
-            f"{source.folder / 'config.json'} has a fusion_config, and `load` does not fuse modules. "
-            "Remove that key, or load it with from_pretrained, and use `offload`."
+            f"{source.folder / 'config.json'} has a fusion_config, and tracereel does not fuse modules. "
+            f"Remove that key, or {FROM_MEMORY}."
         )
     if (source.folder / "adapter_config.json").is_file():
         if is_peft_available():
             raise InputError(
-                f"{source.name} holds a PEFT adapter, which `load` does not apply. "
-                "Merge it into the weights, or load it with from_pretrained, and use `offload`."
+                f"{source.name} holds a PEFT adapter, which tracereel does not apply. "
+                f"Merge it into the weights, or {FROM_MEMORY}."
             )
         warnings.warn(
             f"{source.name} holds a PEFT adapter. As in from_pretrained without peft, it is left out.", stacklevel=2
@@ -75,7 +75,7 @@ def build_from_config(
     except Exception as error:  # A class fails in its own way on another's config.
         raise InputError(f"Cannot build {cls.__name__} from {folder}: {first_line(error)}") from error
     if not any(parameter.is_floating_point() for parameter in model.parameters()):
-        raise InputError(f"{cls.__name__} has no weights to offload. Use the class that the checkpoint was saved from.")
+        raise InputError(f"{cls.__name__} has no weights. Use the class that the checkpoint was saved from.")
 
     _keep_precision(model)
     compute_buffers(model)

@@ -52,7 +52,7 @@ class Stored:
         if narrow and wanted.is_floating_point() and wanted.itemsize > 1:
             kind = str(narrow[0]).removeprefix("torch.")
             raise InputError(
-                f"{name} is stored as {kind}: a quantised checkpoint cannot be offloaded. Use the unquantised one."
+                f"{name} is stored as {kind}: tracereel cannot run a quantised checkpoint. Use the unquantised one."
             )
         return (
             None
@@ -178,6 +178,6 @@ def _pickled(path: Path, mappable: bool) -> dict[str, torch.Tensor]:
     if odd := next(
         (key for key, tensor in tensors.items() if tensor.is_quantized or tensor.layout != torch.strided), None
     ):
-        raise InputError(f"{odd} in {path} is quantised or sparse, and cannot be offloaded. Use plain tensors.")
+        raise InputError(f"{odd} in {path} is quantised or sparse, which tracereel cannot run. Use plain tensors.")
     extra = {key: value for key, value in content.items() if str(key).endswith("_extra_state")}
     return {key: tensor.detach() for key, tensor in tensors.items()} | extra

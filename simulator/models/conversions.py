@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
+from simulator.errors import FROM_MEMORY
 from simulator.models.checkpoint import Stored
 from simulator.models.fusing import chunked, concatenated, deinterleaved, sliced, split, stacked, transposed
 
@@ -53,7 +54,7 @@ class Conversion:
                 return groups  # No scales come with it.
             case "Inkling2LoopDequantizeExperts", _:
                 raise ValueError("it is quantised. Use the unquantised checkpoint")
-        raise ValueError(f"it goes through {name} when loaded. Load it with from_pretrained, and use `offload`")
+        raise ValueError(f"it goes through {name} when loaded. Instead, {FROM_MEMORY}")
 
     def _permuted_for_rope(self, operation: Any, tensors: list[Stored]) -> list[Stored]:
         config = getattr(self.config, operation.subconfig_key or "", self.config)

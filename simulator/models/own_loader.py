@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from simulator.errors import InputError
+from simulator.errors import FROM_MEMORY, InputError
 from simulator.models.as_loaded import ON_THE_WEIGHTS, StoppedError, Watch, as_loaded
 from simulator.models.building import build_from_config
 from simulator.models.checkpoint import Checkpoint
@@ -45,7 +45,7 @@ def through_own_loader(
         failure = f"fails with {type(error).__name__}: {first_line(error)}".rstrip(".: ")
     raise InputError(
         f"{type(plain).__name__} has its own from_pretrained, which {watch.stopped_for or failure}. "
-        "Load it with from_pretrained, and use `offload`."
+        f"Instead, {FROM_MEMORY}."
     )
 
 

@@ -51,7 +51,7 @@ def read_config(source: Source, kind: Any = AutoConfig) -> PreTrainedConfig:
             ) from None
         raise InputError(f"Cannot use {folder / 'config.json'}: {first_line(error)}") from error
     if getattr(config, "quantization_config", None):
-        raise InputError(f"{folder} holds a quantised checkpoint, which cannot be offloaded. Use the unquantised one.")
+        raise InputError(f"{folder} holds a quantised checkpoint, which tracereel cannot run. Use the unquantised one.")
     return config
 
 

@@ -13,7 +13,7 @@ from simulator.trace.audit import audit, violations
 from simulator.trace.events import Receive, Send, Stage, Work
 from simulator.trace.schedule import Chart, retimed
 from tests.commands import assert_bad_input
-from tests.models import GPT2, SMOLLM2, hub_folder
+from tests.models import GPT2, SMOLLM2, edit_config, hub_folder, llama_config, save_model
 from tests.pipelining.stacks import (
     die_in_the_second_step,
     load_layers_with_closures,
@@ -180,3 +180,16 @@ def test_the_command_checks_real_models(cli, tmp_path, model, options):
 def test_what_cannot_work_is_refused_before_any_process_starts(cli, monkeypatch, options, words):
     monkeypatch.setattr("simulator.ranks.launcher.launch", lambda *_, **__: pytest.fail("a process was started"))
     assert_bad_input(cli("pipeline", "toy", *options), words)
+
+
+@pytest.mark.parametrize(
+    ("entry", "way_out"),
+    [
+        ({"fusion_config": {"patch_embeddings": True}}, "tracereel.pipeline"),
+        ({"quantization_config": {"bits": 4}}, "which tracereel cannot run. Use the unquantised one"),
+    ],
+)
+def test_a_refused_checkpoint_comes_with_advice_that_suits_this_command(cli, tmp_path, entry, way_out):
+    folder = save_model(tmp_path, llama_config())
+    edit_config(folder, **entry)
+    assert_bad_input(cli("pipeline", folder, "--stages", 2), way_out)
