@@ -108,6 +108,12 @@ def test_a_stall_between_the_two_legs_of_a_copy_makes_nothing_flash(recording, s
     assert quickest_four_flashes(scene_of(run)(run)) >= 30
 
 
+@pytest.mark.slow
+def test_the_gaps_between_the_layers_of_one_cell_make_nothing_flash(recording):
+    run = with_made_up_times(tracereel.read(recording("deep")).run(), seed=0)
+    assert quickest_four_flashes(scene_of(run)(run)) >= 30
+
+
 def test_repainting_gives_the_stock_cameras_pixels(scene):
     stock = Camera(background_color=scene.camera.background_color)
     for take in scene.takes():

@@ -3,6 +3,7 @@
 import dataclasses
 import re
 from collections import Counter
+from itertools import pairwise
 
 import pytest
 
@@ -12,7 +13,7 @@ from scenes.storyboards.offload.shots import Part
 from scenes.widgets import theme
 from scenes.widgets.offload import floor
 from simulator.sizes import parse_size
-from simulator.trace.events import Evict, File, Step, Transfer, Wait
+from simulator.trace.events import Compute, Evict, File, Step, Transfer, Wait
 from simulator.trace.quantities import format_bytes, format_share
 from simulator.trace.replay import Replay
 from tests.lessons.screen import moments
@@ -168,6 +169,23 @@ def test_a_canvas_that_leaves_an_evicted_block_on_screen_is_caught(recording):
     scene.canvas.present = show_without_removing
     with pytest.raises(AssertionError, match="the units in gpu"):
         check_fidelity(scene, run)
+
+
+@pytest.mark.slow
+def test_a_cell_stays_lit_only_between_its_own_layers_that_need_no_copy(recording):
+    run = tracereel.read(recording("deep")).run()
+    strip, replay, seen = Offload(run).stage.strip, Replay(run), set()
+    cell_of = {layer.name: cell for cell in strip.cells for layer in cell.layers}
+    streamed = {copy.unit for copy in run.select(Transfer) if copy.reason != "place"}
+    for before, after in pairwise(run.select(Compute)[:200]):
+        cell = cell_of[before.module]
+        running_on = streamed.isdisjoint(before.units + after.units) and cell is cell_of[after.module]
+        for t in (before.end, after.t - 1):
+            picture = strip.draw(replay.at(t), frozenset(), None)
+            lit = [key[1] for key, shape in picture.items() if getattr(shape, "fill", None) == theme.COMPUTING]
+            assert lit == [tuple(layer.name for layer in cell.layers)] * running_on
+        seen.add(running_on)
+    assert seen == {True, False}
 
 
 def test_a_cache_keeps_its_name_once_it_is_full(recording):

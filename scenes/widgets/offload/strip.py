@@ -1,8 +1,9 @@
 """The model as a row of layers, with the input travelling along it."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Container
 from dataclasses import replace
+from itertools import pairwise
 
 from scenes.storyboards.offload.cast import Cast
 from scenes.storyboards.offload.naming import Layer
@@ -14,6 +15,7 @@ from scenes.widgets.offload.lapse import Lapse
 from scenes.widgets.shapes import Box, Hatch, Label, Line, Picture, dimmed, faded, staggered
 from scenes.widgets.theme import Type
 from scenes.widgets.typesetting import first_fitting, width_of
+from simulator.trace.events import Evict, Wait
 from simulator.trace.replay import State
 
 _CENTRE_STAGE_TOP, _CENTRE_STAGE_HEIGHT = 400, 170
@@ -25,6 +27,7 @@ class Strip:
     def __init__(self, cast: Cast) -> None:
         self._cast = cast
         self._starts = [compute.t for compute in cast.computes]
+        self._interruptions = [event.t for event in cast.run.events if isinstance(event, Wait | Evict)]
         self.cells = cells = cells_of(cast)
         numbered = [cell for cell in cells if cell.layers[0].number is not None]
         roomy = all(width_of(cell.label, Type.LABEL, bold=True) + 22 <= cell.box.width for cell in numbered)
@@ -98,7 +101,7 @@ class Strip:
             for layer in shown
             for unit in layer.units
         )
-        if running:
+        if running or (not racing and not stalled and self._is_between_layers(cell, state.t)):
             box, color = replace(box, fill=theme.COMPUTING, stroke=theme.TEXT, stroke_width=2.5), theme.INK
         elif stalled:
             box, color = (
@@ -120,6 +123,16 @@ class Strip:
         if first_fitting([cell.label], box.width - 4, size):
             picture["cell", index, "label"] = Label(text, *box.centre, size, color, 0.5, bold=color == theme.INK)
         return picture
+
+    def _is_between_layers(self, cell: Cell, t: int) -> bool:
+        """A cell runs as a whole while its layers follow back to back. Going dark after each, it would flash."""
+        upcoming = bisect_right(self._starts, t)
+        if len(cell.layers) == 1 or not 0 < upcoming < len(self._starts):
+            return False
+        before, after = self._cast.computes[upcoming - 1 : upcoming + 1]
+        if (before.module, after.module) not in pairwise(layer.name for layer in cell.layers):
+            return False
+        return bisect_left(self._interruptions, before.end) == bisect_right(self._interruptions, after.t)
 
     def _is_stalled(self, layer: Layer, state: State) -> bool:
         """A wait names a unit; of the layers that share it, the stalled one is the next to run."""
