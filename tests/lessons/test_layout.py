@@ -102,15 +102,9 @@ def with_made_up_times(run, seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(3))
-def test_a_stall_between_the_two_legs_of_a_copy_makes_nothing_flash(recording, seed):
-    run = with_made_up_times(tracereel.read(recording("smollm2")).run(), seed)
-    assert quickest_four_flashes(scene_of(run)(run)) >= 30
-
-
-@pytest.mark.slow
-def test_the_gaps_between_the_layers_of_one_cell_make_nothing_flash(recording):
-    run = with_made_up_times(tracereel.read(recording("deep")).run(), seed=0)
+@pytest.mark.parametrize(("name", "seed"), [("smollm2", 0), ("smollm2", 1), ("smollm2", 2), ("deep", 0)])
+def test_a_gap_between_the_legs_of_a_copy_or_the_layers_of_a_cell_makes_nothing_flash(recording, name, seed):
+    run = with_made_up_times(tracereel.read(recording(name)).run(), seed)
     assert quickest_four_flashes(scene_of(run)(run)) >= 30
 
 

@@ -127,7 +127,7 @@ class Strip:
     def _is_between_layers(self, cell: Cell, t: int) -> bool:
         """A cell runs as a whole while its layers follow back to back. Going dark after each, it would flash."""
         upcoming = bisect_right(self._starts, t)
-        if len(cell.layers) == 1 or not 0 < upcoming < len(self._starts):
+        if not 0 < upcoming < len(self._starts):
             return False
         before, after = self._cast.computes[upcoming - 1 : upcoming + 1]
         if (before.module, after.module) not in pairwise(layer.name for layer in cell.layers):
