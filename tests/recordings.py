@@ -51,9 +51,13 @@ def smollm2(path):
     _record(path, SMOLLM2, 8)
 
 
-def deep(path):
-    folder = save_model(path.parent / "llama-80-layers", llama_config(layers=80), max_shard_size="3MB")
-    _record(path, folder, 200)
+def _deep_with(name, tokens, **options):
+    def record(path):
+        folder = save_model(path.parent / "llama-80-layers", llama_config(layers=80), max_shard_size="3MB")
+        _record(path, folder, tokens, **options)
+
+    record.__name__ = name
+    return record
 
 
 def toy(path):
@@ -231,7 +235,9 @@ OFFLOADS = {
     for record in (
         gpt2,
         smollm2,
-        deep,
+        _deep_with("deep", 200),
+        _deep_with("deep_prefetched", 4, prefetch=2),
+        _deep_with("deep_cached", 4, policy="farthest"),
         toy,
         fits,
         no_cpu,
@@ -287,6 +293,8 @@ _LARGE = {
     "wide_names",
     "smollm2",
     "deep",
+    "deep_prefetched",
+    "deep_cached",
     "killed",
     "t5",
     "t5_cut_short",

@@ -82,7 +82,9 @@ def quickest_four_flashes(scene):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("scene", ["gpt2", "smollm2", "deep", "no_cpu", "farthest"], indirect=True)
+@pytest.mark.parametrize(
+    "scene", ["gpt2", "smollm2", "deep", "deep_prefetched", "deep_cached", "no_cpu", "farthest"], indirect=True
+)
 def test_nothing_flashes_more_than_three_times_a_second(scene):
     assert quickest_four_flashes(scene) >= 30
 

@@ -3,7 +3,7 @@
 import dataclasses
 import re
 from collections import Counter
-from itertools import pairwise
+from itertools import pairwise, product
 
 import pytest
 
@@ -12,6 +12,7 @@ from scenes.offload import Offload
 from scenes.storyboards.offload.shots import Part
 from scenes.widgets import theme
 from scenes.widgets.offload import floor
+from scenes.widgets.shapes import Box
 from simulator.sizes import parse_size
 from simulator.trace.events import Compute, Evict, File, Step, Transfer, Wait
 from simulator.trace.quantities import format_bytes, format_share
@@ -20,6 +21,25 @@ from tests.lessons.screen import moments
 from tests.recordings import OFFLOADS, cases
 
 pytestmark = pytest.mark.usefixtures("manim_config")
+
+
+def names_exactly(label, units):
+    numbers = sorted(int(unit.rpartition(".")[2]) for unit in units)
+    if "layers" in label:
+        return label in (f"{len(numbers)} layers", f"{len(numbers)} of layers {numbers[0]}–{numbers[-1]}")
+    ranges = [[int(end) for end in text.split("–")] for text in label.split(", ")]
+    return [number for ends in ranges for number in range(ends[0], ends[-1] + 1)] == numbers
+
+
+def check_strip(run, state, screen):
+    """A cell that is neither running nor stalled shows just which of its layers have their weights."""
+    (fast,) = run.compute_tiers
+    marked = {name for seen in screen.named("loaded") for name in seen.key[1]}
+    for cell in screen.named("cell"):
+        if isinstance(names := cell.key[1], tuple) and cell.shape.stroke in (None, theme.FAINT):
+            shown = set(names) if cell.shape.fill else marked.intersection(names)
+            loaded = {name for name in names if all(state.usable(unit, fast) for unit in run.modules[name].units)}
+            assert shown == loaded, "the layers with weights"
 
 
 def check_tiers(run, state, screen, scales):
@@ -42,13 +62,12 @@ def check_tiers(run, state, screen, scales):
         else:
             scales.append(block.width / sum(run.units[unit].bytes for unit in units))
         if label := screen.text("label", *block.key):
-            numbers = [unit.rpartition(".")[2] for unit in (units[0], units[-1])]
             renumbered = run.engine == "accelerate" or run.settings["model"] not in (
                 "toy",
                 "openai-community/gpt2",
                 "llama-80-layers",
             )
-            assert renumbered or not label[0].isdigit() or label == "–".join(dict.fromkeys(numbers))
+            assert renumbered or not label[0].isdigit() or names_exactly(label, units), label
     for tier, units in shown.items():
         assert units == {unit for unit in state.held[tier] if state.usable(unit, tier)}, f"the units in {tier}"
         if tier != "disk" and run.tiers[tier].capacity is not None:
@@ -116,6 +135,8 @@ def check_fidelity(scene, run):
             check_counters(run, t, screen)
         if progress is None or not shot.lapse:
             check_tiers(run, replay.at(t), screen, scales)
+            if Part.STRIP in shot.parts and Part.STRIP not in shot.dimmed and not (shot.spotlight or shot.spotlit_slot):
+                check_strip(run, replay.at(t), screen)
         if progress is None:
             assert not screen.named("ghost") + screen.named("flow")
         if Part.TIMELINE in shot.parts:
@@ -184,8 +205,41 @@ def test_a_cell_stays_lit_only_between_its_own_layers_that_need_no_copy(recordin
             picture = strip.draw(replay.at(t), frozenset(), None)
             lit = [key[1] for key, shape in picture.items() if getattr(shape, "fill", None) == theme.COMPUTING]
             assert lit == [tuple(layer.name for layer in cell.layers)] * running_on
+            number = before.module.rpartition(".")[2]
+            assert not running_on or picture["cell", strip.cells.index(cell), "label"].text == number
         seen.add(running_on)
     assert seen == {True, False}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["deep", "deep_prefetched", "deep_cached"])
+def test_a_deep_model_keeps_its_numbers_and_no_ring_crosses_them(recording, name):
+    scene, rows = Offload(tracereel.read(recording(name)).run()), set()
+    assert all(cell.has_label for cell in scene.stage.strip.cells)
+    for beat, progress, screen in moments(scene, shares=(0.3, 0.5, 0.7)):
+        rings = [seen for seen in screen.items.values() if seen.key[0] in ("running", "spotlight", "source", "flow")]
+        for label, ring in product(screen.named("label", "block"), rings):
+            if isinstance(ring.shape, Box) and ring.shape.fill is None and ring.overlaps(label):
+                assert ring.encloses(label), f"{ring.key} crosses {label.text}"
+        if progress is None and Part.COUNTERS in beat.shot.parts:
+            for row in ("gpu", "cpu", "disk"):
+                blocks = screen.named("block", row)
+                named = [block for block in blocks if screen.text("label", *block.key)]
+                assert sum(block.width for block in named) > 0.7 * sum(block.width for block in blocks), row
+                rows.add(row)
+    assert len(rows) == 3
+
+
+@pytest.mark.slow
+def test_narrow_slots_name_all_their_layers(recording):
+    run = tracereel.read(recording("deep_prefetched")).run()
+    scene, replay, counts = Offload(run), Replay(run), set()
+    for beat, _, screen in moments(scene):
+        if label := screen.text("slot", "gpu", "visitor"):
+            visitors = [seat.unit for seat in scene.stage.floor.passing(replay.at(beat.shot.end), "gpu")]
+            assert names_exactly(re.sub("^layers? ", "", label), visitors)
+            counts.add(len(visitors))
+    assert max(counts) > 1
 
 
 def test_a_cache_keeps_its_name_once_it_is_full(recording):

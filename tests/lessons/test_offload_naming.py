@@ -54,7 +54,8 @@ def test_a_head_in_a_stack_is_not_numbered():
         (numbered(0, 1, 2, 3), 4, "layers 0–3 and some small ones"),
         (numbered(4, 5), 1, "layers 4, 5 and a small one"),
         ([Layer("wte", "embed", None, []), *numbered(0, 1, 2, 6, 7)], 0, "layers 0–2, 6, 7 and “embed”"),
-        (numbered(*range(0, 12, 2)), 4, "10 layers"),
+        (numbered(*range(0, 12, 2)), 0, "6 layers"),
+        (numbered(*range(0, 12, 2)), 4, "6 numbered layers and 4 others"),
     ],
 )
 def test_layers_are_listed_while_that_is_short(layers, small_ones, text):

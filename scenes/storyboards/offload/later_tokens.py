@@ -1,9 +1,9 @@
 """The chapter in which all passes after the first go by as a time-lapse."""
 
 from scenes.storyboards.offload.cast import Cast
-from scenes.storyboards.offload.shots import Part, Script
+from scenes.storyboards.offload.shots import Part, Script, steps_per_sum
 from scenes.storyboards.words import sentence
-from simulator.trace.quantities import format_bytes
+from simulator.trace.quantities import counted, format_bytes
 from simulator.trace.replay import Replay, Totals
 
 _STARTLING = 5  # how many times slower a first reading is before it calls for a reason
@@ -32,7 +32,9 @@ def remaining_tokens(cast: Cast, script: Script) -> None:
     script.axis = (first[0].t, max(end, first[0].t + 1))
     replay = Replay(cast.run)
     calls = "" if cast.summary.tokens else f"The model is called {len(cast.steps):,} times. "
-    caption = f"{calls}{_repetition(cast)} The chart now adds up each {noun}’s times."
+    each = steps_per_sum(len(cast.steps))
+    sums = f"each {noun}’s times" if each == 1 else f"{counted(each, noun)} to a bar"
+    caption = f"{calls}{_repetition(cast)} The chart now adds up {sums}."
     seconds = min(9.0, 3.0 + len(later))
     script.play(caption, end, script.slowdown_for(end, seconds), lapse=True)
     cold, warm = (_disk_time(cast, replay.between(step.t, step.end)) for step in (first[0], later[-1]))

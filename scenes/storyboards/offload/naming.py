@@ -58,7 +58,11 @@ def subject(layers: list[Layer], small_ones: int = 0) -> Subject:
     unnamed = ["a small one" if small_ones == 1 else "some small ones"] * bool(small_ones)
     text, count = listed(items + unnamed, _MOST_LISTED + 1), len(layers) + small_ones
     is_short = 0 < len(items) <= _MOST_LISTED and len(text) <= _LONGEST_SUBJECT
-    return Subject(text if is_short else counted(count, "layer"), count != 1, layers)
+    if not is_short:
+        text = counted(count, "layer")
+        if len(ranges) > _MOST_LISTED and count > len(numbers):  # Their block counts the numbered ones alone.
+            text = f"{len(numbers)} numbered layers and {counted(count - len(numbers), 'other')}"
+    return Subject(text, count != 1, layers)
 
 
 def labelled(modules: list[Module]) -> list[Layer]:

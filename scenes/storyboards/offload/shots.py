@@ -7,6 +7,12 @@ from typing import Any
 from scenes.storyboards.beats import Beat
 from scenes.storyboards.clock import Stretch, slowdown_to_fill
 
+MOST_SUMS = 40  # in a chart that adds up times; any more would be too narrow to read
+
+
+def steps_per_sum(steps: int) -> int:
+    return -(-steps // MOST_SUMS)
+
 
 class Part(Flag):
     NOTHING = 0

@@ -5,8 +5,9 @@ from dataclasses import replace
 from scenes.storyboards.offload.cast import Cast
 from scenes.widgets import theme
 from scenes.widgets.key import headline, row_title
-from scenes.widgets.offload.blocks import block, grouped, seat
+from scenes.widgets.offload.blocks import block
 from scenes.widgets.offload.charts import route_name
+from scenes.widgets.offload.seats import grouped, seat
 from scenes.widgets.shapes import Box, Label, Line, Picture, ease, faded, hatched, staggered
 from scenes.widgets.theme import LEFT, MARGIN, RIGHT, Type
 from scenes.widgets.typesetting import width_of

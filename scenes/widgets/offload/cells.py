@@ -1,5 +1,6 @@
 """How the model's layers are grouped into the cells of its strip, and where those stand."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -25,21 +26,37 @@ class Cell:
         first, last = self.layers[0], self.layers[-1]
         return first.label if first is last else f"{first.label}–{last.label}"
 
+    @property
+    def has_label(self) -> bool:
+        return width_of(self.label, Type.SMALL) + 4 <= self.box.width
+
 
 def cells_of(cast: Cast) -> list[Cell]:
+    """Residents keep to cells of their own, unless they are spread so finely that the numbers would not fit."""
+    by_home = _finest(cast, by_home=True)
+    return by_home if _is_legible(by_home) else _finest(cast, by_home=False)
+
+
+def _is_legible(cells: list[Cell]) -> bool:
+    return all(cell.has_label for cell in cells if cell.layers[0].number is not None)
+
+
+def _finest(cast: Cast, by_home: bool) -> list[Cell]:
     per_cell = 1
-    while (cells := _cells(cast, per_cell)) is None:
+    while (cells := _cells(cast, per_cell, by_home)) is None:
         per_cell += max(1, per_cell // 8)
     return cells
 
 
-def _cells(cast: Cast, per_cell: int) -> list[Cell] | None:
+def _cells(cast: Cast, per_cell: int, by_home: bool) -> list[Cell] | None:
     """The strip with up to `per_cell` like layers in a cell, or None if the labels would not fit."""
+
+    def kind(index: int, layer: Layer) -> Hashable:
+        resident = by_home and all(cast.homes.get(unit) == "gpu" for unit in layer.units)
+        return index if layer.number is None else (index - layer.number, resident, layer.part)
+
     groups: list[list[Layer]] = []
-    likeness = groupby(
-        enumerate(cast.layers),
-        key=lambda item: item[0] if item[1].number is None else (item[0] - item[1].number, _kind(cast, item[1])),
-    )
+    likeness = groupby(enumerate(cast.layers), key=lambda item: kind(*item))
     for _, alike in likeness:
         run = [layer for _, layer in alike]
         count = -(-len(run) // per_cell)
@@ -61,7 +78,3 @@ def _cells(cast: Cast, per_cell: int) -> list[Cell] | None:
         cells.append(Cell(group, Box(x, TOP, named.get(index, each), HEIGHT)))
         x = cells[-1].box.right + gap
     return cells
-
-
-def _kind(cast: Cast, layer: Layer) -> tuple[bool, str | None]:
-    return all(cast.homes.get(unit) == "gpu" for unit in layer.units), layer.part

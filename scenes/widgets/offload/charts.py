@@ -5,16 +5,17 @@ from dataclasses import replace
 from itertools import pairwise, zip_longest
 
 from scenes.storyboards.offload.cast import Cast
+from scenes.storyboards.offload.shots import MOST_SUMS, steps_per_sum
 from scenes.widgets import theme
 from scenes.widgets.shapes import Label, Picture
 from scenes.widgets.timeline import Bar, Timeline
 from simulator.trace.events import Wait
+from simulator.trace.quantities import counted
 from simulator.trace.replay import Replay, Route, Totals
 
 COMPUTE_LANE = "Compute"
 _TOP, _BOTTOM = 694, 826
 _MOST_BARS = 500
-_MOST_SUMS = 40
 _SHORT_NAMES = {"gpu": "GPU", "cpu": "CPU", "disk": "Disk"}
 
 
@@ -35,11 +36,12 @@ class Chart:
         self._spans = [] if len(steps) > 1 else list(_spans(cast, start, end))
         edges = []
         if len(steps) > 1:
-            each = -(-len(steps) // _MOST_SUMS)
+            each = steps_per_sum(len(steps))
             edges = [*(step.t for step in steps[::each]), end]
-            self.note = f"totals per {cast.summary.step_noun}" if each == 1 else f"sums of {each}"
+            noun = cast.summary.step_noun
+            self.note = f"totals per {noun}" if each == 1 else f"per {counted(each, noun)}"
         elif len(self._spans) > _MOST_BARS:
-            edges = [start + (end - start) * i // _MOST_SUMS for i in range(_MOST_SUMS + 1)]
+            edges = [start + (end - start) * i // MOST_SUMS for i in range(MOST_SUMS + 1)]
             self.note = "sums of layers"
         self._totals_at_edges = {edge: Totals() + self._replay.at(edge).totals for edge in edges}
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from scenes.storyboards.offload.cast import Cast
-from scenes.widgets.offload.blocks import Seat, grouped, seat
+from scenes.widgets.offload.seats import Seat, grouped, seat, span
 from scenes.widgets.shapes import Box
 from scenes.widgets.theme import LEFT, RIGHT
 from simulator.trace.replay import Replay, State
@@ -74,6 +74,11 @@ class Floor:
     def box(self, state: State, kind: str, unit: str) -> Box:
         found = self._seats[kind].get(unit) or next((s for s in self.passing(state, kind) if s.unit == unit), None)
         return found.box if found else self.slot(kind, self._cast.size(unit))
+
+    def cuts_a_group(self, box: Box) -> bool:
+        """Whether a side of `box` falls within a block of several layers."""
+        blocks = (span(group) for shelves in self.shelves.values() for shelf in shelves for group in shelf.groups)
+        return any(b.y == box.y and b.x + 1 < side < b.right - 1 for b in blocks for side in (box.x, box.right))
 
     def drawn_bytes(self, tier: TierSummary) -> int:
         most = round(self._cast.summary.model_bytes * 1.15)

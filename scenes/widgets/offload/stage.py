@@ -12,10 +12,10 @@ from scenes.widgets import theme
 from scenes.widgets.curves import swoop
 from scenes.widgets.key import Meaning, key
 from scenes.widgets.offload import bookends, panels, traffic
-from scenes.widgets.offload.blocks import span
 from scenes.widgets.offload.charts import Chart
 from scenes.widgets.offload.floor import PADDING, Floor
 from scenes.widgets.offload.lapse import Lapse
+from scenes.widgets.offload.seats import span
 from scenes.widgets.offload.strip import Strip
 from scenes.widgets.offload.tiers import tier_row
 from scenes.widgets.shapes import Line, Picture, dimmed, faded, moved, staggered

@@ -3,7 +3,7 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Container
 from dataclasses import replace
-from itertools import pairwise
+from itertools import groupby, pairwise
 
 from scenes.storyboards.offload.cast import Cast
 from scenes.storyboards.offload.naming import Layer
@@ -14,7 +14,7 @@ from scenes.widgets.offload.glosses import Gloss, brackets, encoder_of, halves, 
 from scenes.widgets.offload.lapse import Lapse
 from scenes.widgets.shapes import Box, Hatch, Label, Line, Picture, dimmed, faded, staggered
 from scenes.widgets.theme import Type
-from scenes.widgets.typesetting import first_fitting, width_of
+from scenes.widgets.typesetting import width_of
 from simulator.trace.events import Evict, Wait
 from simulator.trace.replay import State
 
@@ -95,44 +95,51 @@ class Strip:
         gpu = self._cast.tiers["gpu"].name
         running = [] if racing else [layer for layer in cell.layers for c in state.computes if c.module == layer.name]
         stalled = [] if racing else [layer for layer in cell.layers if self._is_stalled(layer, state)]
+        if not (racing or running or stalled):
+            running = self._handing_over(cell, state.t)
         shown = running or stalled or cell.layers
-        filled = all(
-            state.usable(unit, gpu) and (not racing or unit in kept or self._cast.homes.get(unit) == "gpu")
-            for layer in shown
-            for unit in layer.units
-        )
-        if running or (not racing and not stalled and self._is_between_layers(cell, state.t)):
+        loaded = [
+            all(
+                state.usable(unit, gpu) and (not racing or unit in kept or self._cast.homes.get(unit) == "gpu")
+                for unit in layer.units
+            )
+            for layer in cell.layers
+        ]
+        picture: Picture = {}
+        if running:
             box, color = replace(box, fill=theme.COMPUTING, stroke=theme.TEXT, stroke_width=2.5), theme.INK
         elif stalled:
             box, color = (
                 replace(box, fill=theme.mix(theme.PANEL, theme.WAITING, 0.2), stroke=theme.WAITING, stroke_width=3.5),
                 theme.TEXT,
             )
-        elif filled:
+        elif all(loaded):
             box, color = replace(box, fill=theme.RESIDENT), theme.INK
         else:
+            picture = _loaded_shares(cell, box, loaded)
             box, color = (
                 replace(box, stroke=theme.FAINT, stroke_width=1.5, dashed=box.width > _NARROWEST_DASHED),
                 theme.MUTED,
             )
         text = cell.label if shown is cell.layers else shown[0].label
-        picture: Picture = {("cell", tuple(layer.name for layer in cell.layers)): box}
-        if stalled and not running:  # Only along the foot, since lines would cross the label.
-            picture["cell", index, "hatch"] = Hatch(box.x + 2, box.bottom - 14, box.width - 4, 12, theme.WAITING)
+        picture["cell", tuple(layer.name for layer in cell.layers)] = box
+        if stalled and not running:
+            foot = _foot(box)
+            picture["cell", index, "hatch"] = Hatch(foot.x, foot.y, foot.width, foot.height, theme.WAITING)
         size = Type.SMALL if cell.layers[0].number is None else self._number_size
-        if first_fitting([cell.label], box.width - 4, size):
+        if cell.has_label:
             picture["cell", index, "label"] = Label(text, *box.centre, size, color, 0.5, bold=color == theme.INK)
         return picture
 
-    def _is_between_layers(self, cell: Cell, t: int) -> bool:
-        """A cell runs as a whole while its layers follow back to back. Going dark after each, it would flash."""
+    def _handing_over(self, cell: Cell, t: int) -> list[Layer]:
+        """The layer that just ran, if the cell's next follows back to back. Going dark between them, it would flash."""
         upcoming = bisect_right(self._starts, t)
         if not 0 < upcoming < len(self._starts):
-            return False
+            return []
         before, after = self._cast.computes[upcoming - 1 : upcoming + 1]
-        if (before.module, after.module) not in pairwise(layer.name for layer in cell.layers):
-            return False
-        return bisect_left(self._interruptions, before.end) == bisect_right(self._interruptions, after.t)
+        if bisect_left(self._interruptions, before.end) != bisect_right(self._interruptions, after.t):
+            return []
+        return [a for a, b in pairwise(cell.layers) if (a.name, b.name) == (before.module, after.module)]
 
     def _is_stalled(self, layer: Layer, state: State) -> bool:
         """A wait names a unit; of the layers that share it, the stalled one is the next to run."""
@@ -140,3 +147,21 @@ class Strip:
             return False
         upcoming = bisect_right(self._starts, state.t)
         return upcoming == len(self._starts) or self._cast.computes[upcoming].module == layer.name
+
+
+def _foot(box: Box) -> Box:
+    """The room for marks that would otherwise cross the label."""
+    return Box(box.x + 2, box.bottom - 14, box.width - 4, 12, radius=2)
+
+
+def _loaded_shares(cell: Cell, box: Box, loaded: list[bool]) -> Picture:
+    """Which of a cell's layers are on the GPU, while others are not."""
+    picture: Picture = {}
+    foot = _foot(box)
+    each = foot.width / len(cell.layers)
+    for is_loaded, stretch in groupby(range(len(loaded)), key=loaded.__getitem__):
+        if is_loaded:
+            places = list(stretch)
+            share = replace(foot, x=foot.x + places[0] * each, width=len(places) * each, fill=theme.RESIDENT)
+            picture["loaded", tuple(cell.layers[place].name for place in places)] = share
+    return picture

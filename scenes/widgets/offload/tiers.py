@@ -7,9 +7,10 @@ from scenes.storyboards.offload.cast import Cast
 from scenes.storyboards.offload.shots import Part, Shot
 from scenes.widgets import theme
 from scenes.widgets.key import row_title
-from scenes.widgets.offload.blocks import Seat, block, span
-from scenes.widgets.offload.floor import BLOCK_HEIGHT, PADDING, ROW_TOPS, Floor, Shelf
+from scenes.widgets.offload.blocks import block, caps
+from scenes.widgets.offload.floor import BLOCK_HEIGHT, PADDING, PANEL_LEFT, ROW_TOPS, Floor, Shelf
 from scenes.widgets.offload.lapse import Lapse
+from scenes.widgets.offload.seats import Seat, group_labels, grouped_in_cache, span
 from scenes.widgets.shapes import Box, Label, Line, Picture, dimmed, ring
 from scenes.widgets.theme import LEFT, Type
 from scenes.widgets.typesetting import first_fitting, width_of
@@ -40,9 +41,9 @@ def tier_row(cast: Cast, floor: Floor, kind: str, state: State, shot: Shot, laps
                 if held:
                     picture |= _block(cast, kind, index, list(seats), running, shot)
     picture |= _slot(cast, floor, kind, state, shot, passing, racing)
-    for seat in passing:
-        if state.usable(seat.unit, tier.name):
-            picture |= _block(cast, kind, 0, [seat], running, shot)
+    arrived = [seat for seat in passing if state.usable(seat.unit, tier.name)]
+    for group in grouped_in_cache(cast, arrived) if cast.caches and kind == "gpu" else ([seat] for seat in arrived):
+        picture |= _block(cast, kind, 0, group, running, shot)
     return picture
 
 
@@ -84,13 +85,18 @@ def _block(cast: Cast, kind: str, shelf: int, seats: list[Seat], running: set[st
     fill = theme.STORED if kind == "disk" else theme.COMPUTING if len(active) == len(seats) else theme.RESIDENT
     picture = block(cast, ("block", kind, shelf), seats, fill)
     for seat in active:
-        if len(seats) > 1:
+        if len(seats) == 1:
+            picture["running", seat.unit, "ring"] = replace(ring(seat.box, theme.TEXT, 2.5), z=2)
+        else:
             picture["running", seat.unit] = replace(seat.box, fill=theme.COMPUTING, radius=0, z=2)
-        picture["running", seat.unit, "ring"] = replace(ring(seat.box, theme.TEXT, 2.5), z=2)
+            picture |= caps(("running", seat.unit), seat.box, theme.TEXT)
     if not shot.spotlight and not shot.spotlit_slot:
         return picture
-    if any(seat.unit in shot.spotlight and cast.homes.get(seat.unit) == kind for seat in seats):
+    spotlit = [seat for seat in seats if seat.unit in shot.spotlight and cast.homes.get(seat.unit) == kind]
+    if len(spotlit) == len(seats):
         return picture | {("spotlight", kind, shelf, seats[0].unit): ring(span(seats), theme.TEXT, 2.5)}
+    for seat in spotlit:
+        picture |= caps(("spotlight", kind, shelf, seat.unit), seat.box, theme.TEXT)
     return picture if shot.spotlight.intersection(seat.unit for seat in seats) else dimmed(picture)
 
 
@@ -102,11 +108,13 @@ def _slot(cast: Cast, floor: Floor, kind: str, state: State, shot: Shot, passing
     box, spotlit = floor.slot(kind, size), shot.spotlit_slot == tier.name
     color = theme.TEXT if spotlit else theme.MUTED
     inset = min(2.0, box.width / 4)
-    outline = Box(box.x + inset, box.y + 2, box.width - 2 * inset, box.height - 4, stroke=color, dashed=box.width > 24)
+    dashed = box.width > 24
+    outline = Box(box.x + inset, box.y + 2, box.width - 2 * inset, box.height - 4, stroke=color, dashed=dashed)
     picture: Picture = {("slot", kind): replace(outline, stroke_width=3 if spotlit else 2)}
     if passing:  # Its own outline is hidden, and a visitor would look like a resident.
         y = box.bottom + 12
-        picture["slot", kind, "under"] = Line(((box.x + inset, y), (box.right - inset, y)), color, dash_offset=0, z=2)
+        ends = (box.x + inset, y), (box.right - inset, y)
+        picture["slot", kind, "under"] = Line(ends, color, dash_offset=0 if dashed else None, z=2)
     word = "slot" if kind != "gpu" else "cache" if cast.caches else "slots" if cast.prefetches else "slot"
     roomy = width_of(word, Type.SMALL) + 16 <= box.width
     if roomy and not passing and not racing:
@@ -116,6 +124,9 @@ def _slot(cast: Cast, floor: Floor, kind: str, state: State, shot: Shot, passing
         x, y = floor.shelves[kind][0].room.right + PADDING, box.centre[1]
         picture["slot", kind, "arrow"] = Line(((x + 22, y), (box.right + 5, y)), color, arrow=True, z=2)
         picture["slot", kind, "label"] = Label(word, x + 30, y, color=color, bold=spotlit)
-        if passing and not roomy and (number := cast.number(passing[0].unit)) is not None:
-            picture["slot", kind, "visitor"] = Label(f": {number}", x + 31 + width_of(word, Type.SMALL), y, bold=True)
+        names = [] if roomy else group_labels(cast, passing)
+        noun = "layer" if names and names[0].isdigit() else "layers"
+        options = [*(f"{noun} {name}" for name in names[:1]), *names]
+        if text := first_fitting(options, PANEL_LEFT - x - 40, Type.SMALL, bold=True):
+            picture["slot", kind, "visitor"] = Label(text, x + 30, y + 28, bold=True)
     return picture

@@ -5,10 +5,11 @@ from dataclasses import replace
 from scenes.storyboards.offload.cast import Cast
 from scenes.widgets import theme
 from scenes.widgets.curves import along, corridor
-from scenes.widgets.offload.blocks import Seat, block
+from scenes.widgets.offload.blocks import block, caps
 from scenes.widgets.offload.floor import BLOCK_HEIGHT, PADDING, ROW_TOPS, Floor
 from scenes.widgets.offload.lapse import Lapse, around, joined
-from scenes.widgets.shapes import Box, Label, Line, Picture, Point, ease, faded, ring
+from scenes.widgets.offload.seats import Seat
+from scenes.widgets.shapes import Box, Key, Label, Line, Picture, Point, ease, faded, ring
 from scenes.widgets.theme import Type
 from scenes.widgets.typesetting import first_fitting
 from simulator.trace.events import Evict, Map, Transfer
@@ -27,7 +28,7 @@ def copy_in_flight(cast: Cast, floor: Floor, state: State, transfer: Transfer) -
     if isinstance(transfer, Map):  # No bytes travel, so no block does.
         route = Line(_route(source, target, BLOCK_HEIGHT / 2), theme.TRANSIT, 2.5, dash_offset=0, arrow=True, z=2)
         return {
-            **_source_ring(unit, transfer.src, source),
+            **_source_mark(floor, ("source", unit, transfer.src), source),
             ("route", unit, transfer.dst): route,
             ("flying", transfer.dst, (unit,)): ring(target, theme.TRANSIT),
         }
@@ -35,7 +36,7 @@ def copy_in_flight(cast: Cast, floor: Floor, state: State, transfer: Transfer) -
     width = source.width + (target.width - source.width) * progress
     flying = Seat(unit, Box(x - width / 2, y - BLOCK_HEIGHT / 2, width, BLOCK_HEIGHT))
     return {
-        **_source_ring(unit, transfer.src, source),
+        **_source_mark(floor, ("source", unit, transfer.src), source),
         ("target", unit, transfer.dst): ring(target, theme.TRANSIT, 2),
         ("route", unit, transfer.dst): Line(
             _route(source, target, BLOCK_HEIGHT / 2), theme.TRANSIT, 2.5, arrow=True, z=2
@@ -52,7 +53,7 @@ def staged(cast: Cast, floor: Floor, state: State) -> Picture:
     picture: Picture = {}
     for seat in floor.passing(state, "cpu"):
         if state.usable(seat.unit, tier.name):
-            picture |= _source_ring(seat.unit, tier.name, seat.box)
+            picture |= _source_mark(floor, ("source", seat.unit, tier.name), seat.box)
     return picture
 
 
@@ -99,7 +100,7 @@ def flow(cast: Cast, floor: Floor, state: State, lapse: Lapse, now: int, elapsed
         if at_home:
             stretches = joined(sources, _NEIGHBOURING)
             for index, stretch in enumerate(stretches):
-                picture["flow", src, dst, "source", index] = replace(ring(stretch, theme.TRANSIT), z=2)
+                picture |= _source_mark(floor, ("flow", src, dst, "source", index), stretch)
             source = max(stretches, key=lambda box: box.width)
         route = _route(source, around(targets), BLOCK_HEIGHT / 2 + PADDING)
         picture["flow", src, dst, at_home] = Line(route, theme.TRANSIT, 3.5, elapsed * _FLOW_SPEED, arrow=True, z=2)
@@ -122,8 +123,8 @@ def busy_slot(cast: Cast, lapse: Lapse, kind: str, t: int) -> Picture:
     return picture
 
 
-def _source_ring(unit: str, tier: str, box: Box) -> Picture:
-    return {("source", unit, tier): replace(ring(box, theme.TRANSIT), z=2)}
+def _source_mark(floor: Floor, name: Key, box: Box) -> Picture:
+    return caps(name, box, theme.TRANSIT) if floor.cuts_a_group(box) else {name: replace(ring(box, theme.TRANSIT), z=2)}
 
 
 def _route(source: Box, target: Box, clearance: float) -> tuple[Point, ...]:
