@@ -215,13 +215,13 @@ def test_a_cell_stays_lit_only_between_its_own_layers_that_need_no_copy(recordin
 @pytest.mark.parametrize("name", ["deep", "deep_prefetched", "deep_cached"])
 def test_a_deep_model_keeps_its_numbers_and_no_ring_crosses_them(recording, name):
     scene, rows = Offload(tracereel.read(recording(name)).run()), set()
-    assert all(cell.has_label for cell in scene.stage.strip.cells)
     for beat, progress, screen in moments(scene, shares=(0.3, 0.5, 0.7)):
         rings = [seen for seen in screen.items.values() if seen.key[0] in ("running", "spotlight", "source", "flow")]
         for label, ring in product(screen.named("label", "block"), rings):
             if isinstance(ring.shape, Box) and ring.shape.fill is None and ring.overlaps(label):
                 assert ring.encloses(label), f"{ring.key} crosses {label.text}"
         if progress is None and Part.COUNTERS in beat.shot.parts:
+            assert all(screen.text("cell", index, "label") for index in range(len(scene.stage.strip.cells)))
             for row in ("gpu", "cpu", "disk"):
                 blocks = screen.named("block", row)
                 named = [block for block in blocks if screen.text("label", *block.key)]
