@@ -12,6 +12,7 @@ from scenes.offload import Offload
 from scenes.storyboards.offload.shots import Part
 from scenes.widgets import theme
 from scenes.widgets.offload import floor
+from scenes.widgets.offload.lapse import Lapse
 from scenes.widgets.shapes import Box
 from simulator.sizes import parse_size
 from simulator.trace.events import Compute, Evict, File, Step, Transfer, Wait
@@ -34,7 +35,7 @@ def names_exactly(label, units):
 def check_strip(run, state, screen):
     """A cell that is neither running nor stalled shows just which of its layers have their weights."""
     (fast,) = run.compute_tiers
-    marked = {name for seen in screen.named("loaded") for name in seen.key[1]}
+    marked = {seen.key[1] for seen in screen.named("loaded")}
     for cell in screen.named("cell"):
         if isinstance(names := cell.key[1], tuple) and cell.shape.stroke in (None, theme.FAINT):
             shown = set(names) if cell.shape.fill else marked.intersection(names)
@@ -135,8 +136,9 @@ def check_fidelity(scene, run):
             check_counters(run, t, screen)
         if progress is None or not shot.lapse:
             check_tiers(run, replay.at(t), screen, scales)
-            if Part.STRIP in shot.parts and Part.STRIP not in shot.dimmed and not (shot.spotlight or shot.spotlit_slot):
-                check_strip(run, replay.at(t), screen)
+        racing = progress is not None and shot.lapse and Part.TEXT in shot.parts
+        if Part.STRIP in shot.parts & ~shot.dimmed and not (racing or shot.spotlight or shot.spotlit_slot):
+            check_strip(run, replay.at(t), screen)
         if progress is None:
             assert not screen.named("ghost") + screen.named("flow")
         if Part.TIMELINE in shot.parts:
@@ -273,6 +275,26 @@ def test_a_time_lapse_shows_the_layers_that_the_cache_keeps(recording, name):
                 assert cell.is_filled(theme.RESIDENT)
     assert kept
     assert any(kept) or name == "lru"
+
+
+def test_a_time_lapse_within_a_pass_shows_the_cached_layers_that_outlast_it(recording):
+    run = tracereel.read(recording("lru")).run()
+    stage, step = Offload(run).stage, run.select(Step)[0]
+    *_, arrived, last = [t for t in stage.cast.streams if t.dst == "gpu" and t.end < step.end]
+    lapse = Lapse(stage.cast, stage.floor, arrived.end, last.end)
+    assert lapse.kept(arrived.end) >= {arrived.unit}
+
+
+@pytest.mark.slow
+def test_a_time_lapse_marks_no_layer_that_is_not_copied(recording):
+    stage = Offload(tracereel.read(recording("deep_prefetched")).run()).stage
+    beat = next(beat for beat in stage.storyboard.beats if "brings in the same" in beat.caption)
+    marks = [
+        box for key, box in stage.draw(beat, beat.seconds / 2).items() if key[:4] == ("flow", "disk", "cpu", "source")
+    ]
+    seats = [seat for shelf in stage.floor.shelves["disk"] for group in shelf.groups for seat in group]
+    marked = {seat.unit for seat in seats if any(mark.x < seat.box.centre[0] < mark.right for mark in marks)}
+    assert marked == {transfer.unit for transfer in stage.cast.streams if transfer.src == "disk"}
 
 
 def test_a_fade_that_is_cut_short_ends_before_the_last_frame_of_its_beat(recording):

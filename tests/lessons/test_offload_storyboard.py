@@ -9,6 +9,9 @@ from scenes.storyboards.offload.cast import Cast
 from scenes.widgets.offload.bookends import figures, time_split
 from scenes.widgets.offload.cells import cells_of
 from scenes.widgets.offload.glosses import halves
+from simulator.trace.events import Step
+from simulator.trace.quantities import format_bytes
+from tests.recordings import ROOT
 from tests.trace import by_hand
 
 CHAPTERS = ["problem", "skeleton", "checkpoint", "plan", "token", "time-lapse", "verdict"]
@@ -36,7 +39,12 @@ def captions_of(trace):
             ["share", "each token’s times"],
             marks=pytest.mark.slow,
         ),
-        pytest.param("deep_prefetched", ["36 numbered layers and 2 others fit"], [], marks=pytest.mark.slow),
+        pytest.param(
+            "deep_prefetched",
+            ["36 numbered layers and 2 others fit", "spread through the model"],
+            [],
+            marks=pytest.mark.slow,
+        ),
         ("fits", ["whole model fits", "Nothing was streamed"], ["slot", "dropped", "has to wait", "CPU"]),
         ("no_cpu", ["no CPU budget", "from disk into the slot"], ["CPU RAM"]),
         ("nothing_resident", ["All the layers take turns", "another dtype"], ["run right away"]),
@@ -48,7 +56,7 @@ def captions_of(trace):
         ),
         ("farthest", ["farthest off", "keeps some layers", "A later token copies"], ["unused for"]),
         ("prefetched", ["already being copied", "Prefetch hid"], ["It has to wait"]),
-        ("on_demand", ["It has to wait"], ["Prefetch", "cache"]),
+        ("on_demand", ["It has to wait"], ["Prefetch", "cache", "spread through", "made ahead"]),
         ("awkward_module", ["originals of the weights lie in CPU RAM"], ["disk", "skeleton"]),
         (
             "t5",
@@ -142,6 +150,29 @@ def test_the_parts_of_the_waiting_add_up_to_it(tmp_path, waited, other):
     last = picture["split", "Other waiting" if other else "CPU → GPU"]
     assert last.right == pytest.approx(picture["split", "Waiting"].right)
     assert getattr(picture.get(("split", "Other waiting", "value")), "text", None) == other
+
+
+@pytest.mark.parametrize(("name", "apart"), [("on_demand", False), ("prefetched", True)])
+def test_copies_made_ahead_are_not_listed_as_parts_of_the_waiting(recording, name, apart):
+    picture = time_split(Cast(tracereel.read(recording(name)).run()), 1)
+    assert (picture["split", "CPU → GPU"].y > picture["split", "Between layers"].y) == apart
+    assert (("split", "meanwhile") in picture) == apart
+
+
+def test_the_first_token_sets_apart_the_copies_that_it_did_not_use():
+    run = tracereel.read(ROOT / "assets" / "prefetch.jsonl").run()
+    cast, end = Cast(run), run.select(Step)[0].end
+    ran = {unit: compute.t for compute in cast.computes if compute.t < end for unit in compute.units}
+    early = sum(t.bytes for t in cast.streams if t.dst == "gpu" and ran[t.unit] < t.end <= end)
+    (caption,) = [beat.caption for beat in offload_storyboard(cast).beats if "Out comes" in beat.caption]
+    assert early
+    assert f"{format_bytes(early)} of them made ahead" in caption
+
+
+def test_the_disk_is_not_credited_with_layers_that_the_cache_holds(recording):
+    cast = Cast(tracereel.read(recording("lru")).run())
+    (shot,) = [beat.shot for beat in offload_storyboard(cast).beats if "neither the cache" in beat.caption]
+    assert shot.spotlight == set(cast.run.units) - {placement.unit for placement in cast.placements}
 
 
 def test_the_verdict_turns_with_the_timings(tmp_path):

@@ -17,6 +17,7 @@ _SHORTEST_COPY = 1.5  # seconds on screen, for a copy that a caption describes
 _LONGEST_SLOW_PART = 4.0
 _LONGEST_STRETCH = 9.0  # a stretch of layers that would take longer becomes a time-lapse
 _LAPSE = 5.0
+_HARDLY = 0.01  # of a pass
 
 
 def first_token(cast: Cast, script: Script) -> None:
@@ -50,6 +51,8 @@ def first_token(cast: Cast, script: Script) -> None:
         rest = [visit for visit in visits if visit.start >= script.now]
         script.parts |= Part.COUNTERS
         caption = f"And so on, to the last layer. The {cast.copies} and the waits add up."
+        if Replay(cast.run).between(step.t, step.end).waiting < _HARDLY * step.dur:
+            caption = f"And so on, to the last layer. The {cast.copies} add up, with hardly any waiting."
         if not any(script.now < transfer.end < step.end for transfer in cast.streams):
             caption = f"Nothing else has to be {cast.copied} to finish the pass."
         _stretch(script, caption, rest, step.end - 1, seconds=min(7.0, 2.0 + 0.9 * len(rest)))
@@ -58,6 +61,8 @@ def first_token(cast: Cast, script: Script) -> None:
     script.parts |= Part.COUNTERS
     copied = Replay(cast.run).between(step.t, step.end).loaded
     cost = f"{format_time(step.dur)} and {f'{format_bytes(copied)} of' if copied else 'no'} {cast.copies}"
+    if (early := _not_used_yet(cast, step)) > _HARDLY * copied:
+        cost += f", {format_bytes(early)} of them made ahead and not used yet"
     token = printable(step.token or "", 16).strip()
     result = f"Out comes one token, “{token}”" if token else f"That was one {noun}"
     gibberish = " Random weights write nonsense." * bool(token and cast.run.settings.get("random_weights"))
@@ -67,6 +72,13 @@ def first_token(cast: Cast, script: Script) -> None:
         unit = max(again, key=cast.size)
         caption = f"The block that {cast.who([unit])} share was {cast.copied} {arrivals[unit]} times in that one pass."
         script.aside(caption.replace(" 2 times", " twice"), spotlight=frozenset([unit]))
+
+
+def _not_used_yet(cast: Cast, step: Step) -> int:
+    """Bytes that arrived during the pass, after the last use that it made of them."""
+    last_use = {unit: compute.t for compute in cast.computes_in(step) for unit in compute.units}
+    ahead = (t for t in cast.streams if t.reason == "prefetch" and cast.kind(t.dst) == "gpu")
+    return sum(t.bytes for t in ahead if last_use.get(t.unit, step.t) < t.end <= step.end)
 
 
 def _easy_to_see(cast: Cast, visits: list[Visit]) -> list[Visit]:
@@ -107,7 +119,7 @@ def _residents(cast: Cast, script: Script, visits: list[Visit], until: int) -> N
 
 
 def _overlap(cast: Cast, script: Script, step: Step, visits: list[Visit], major: list[Visit]) -> None:
-    """Follows the first large copy that was made ahead while a layer computed."""
+    """Follows the first large copy that was made ahead while a layer computed, for most of its time if any was."""
 
     def beside(visit: Visit) -> int:
         last = visit.transfers[-1]
@@ -116,7 +128,8 @@ def _overlap(cast: Cast, script: Script, step: Step, visits: list[Visit], major:
     ahead = [visit for visit in major if visit.transfers[-1].reason == "prefetch" and beside(visit)]
     if not ahead:
         return
-    visit, who = ahead[0], subject([ahead[0].layer])
+    visit = next((each for each in ahead if 2 * beside(each) >= each.transfers[-1].end - each.start), ahead[0])
+    who = subject([visit.layer])
     arrival, compute = visit.transfers[-1].end, visit.compute
     if any(c.t < visit.start and c.end > script.now for c in cast.computes) or visits[0].start < visit.start:
         earlier = [each for each in visits if each.start < visit.start]

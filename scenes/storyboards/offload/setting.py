@@ -9,6 +9,7 @@ from scenes.storyboards.offload.shots import Part, Script
 from scenes.storyboards.words import STAND_IN, sentence
 from simulator.trace.events import Slot, Transfer
 from simulator.trace.quantities import counted, format_bytes
+from simulator.trace.replay import Replay
 
 _SECONDS_PER_PLACEMENT = 1.4
 _LONGEST_PLACEMENT = 3.6
@@ -85,6 +86,8 @@ def plan(cast: Cast, script: Script) -> None:
         caption = f"{reason}, {who} {who.verb('stays', 'stay')} on disk until needed."
         if cast.caches:
             caption = "Whatever neither the cache nor CPU RAM holds is read from disk when it is needed."
+            held = Replay(cast.run).at(script.now).held[cast.tiers["gpu"].name]
+            on_disk = [unit for unit in on_disk if unit not in held]
         script.hold(caption, spotlight=frozenset(on_disk))
 
 
@@ -124,6 +127,8 @@ def _fill_tier(cast: Cast, script: Script, kind: str) -> None:
         if _decoder_is_favoured(cast, others):
             caption = f"The decoder runs for every token, so {who} {who.verb('gets', 'get')} a home {where}."
         _place(script, caption, placements[len(shared) :], [])
+        if _are_spread(cast, others):
+            script.aside("They are spread through the model, so that others can be copied in while they run.")
     if slots:
         rest = "All other layers" if tier.units else "All the layers"
         caption = f"One {format_bytes(tier.slot_bytes)} slot is kept free. {rest} will take turns in it."
@@ -138,6 +143,14 @@ def _fill_tier(cast: Cast, script: Script, kind: str) -> None:
         script.hold(caption, spotlit_slot=tier.name)
     elif not others and not shared:
         script.hold(f"No layer has a home {cast.on_fast}. Each will be brought in for its turn.")
+
+
+def _are_spread(cast: Cast, on_gpu: list[str]) -> bool:
+    """Our planner's rule for prefetch, where it shows: the residents have gaps between them."""
+    numbers = [number for unit in on_gpu if (number := cast.number(unit)) is not None]
+    has_gaps = bool(numbers) and max(numbers) - min(numbers) >= len(numbers)
+    one_size = len({cast.size(unit) for unit in on_gpu if cast.number(unit) is not None}) == 1
+    return cast.run.engine == "tracereel" and cast.prefetches and has_gaps and one_size
 
 
 def _decoder_is_favoured(cast: Cast, on_gpu: list[str]) -> bool:

@@ -108,14 +108,20 @@ def time_split(cast: Cast, progress: float) -> Picture:
         picture["split", "caveat"] = Label(caveat, RIGHT, top + 2, Type.LABEL, theme.MUTED, align=1)
     scale = (RIGHT - LEFT - 330) / max(1, totals.computing, totals.waiting, rest, *(time for _, time in routes))
     rows = [("Computing", totals.computing, theme.COMPUTING), ("Waiting", totals.waiting, theme.WAITING)]
-    rows += [(route_name(cast, route), time, theme.TRANSIT) for route, time in routes]
+    parts = [(route_name(cast, route), time, theme.TRANSIT) for route, time in routes]
     unexplained = totals.waiting - sum(time for _, time in routes)
     if routes and not cast.prefetches and unexplained > _NOTICEABLE * totals.waiting:
-        rows.append((_OTHER_WAITING, unexplained, theme.WAITING))
-    rows.append(("Between layers", rest, theme.OUTLINE))
+        parts.append((_OTHER_WAITING, unexplained, theme.WAITING))
+    between = ("Between layers", rest, theme.OUTLINE)
+    # Copies made ahead are no part of the waiting, and can take far longer.
+    rows += [between, *parts] if cast.prefetches else [*parts, between]
+    end_to_end = not cast.prefetches and sum(totals.routes.values()) <= totals.waiting
     left, y, offset = LEFT + 30, float(_SPLIT_TOP), 0.0
     for name, time, color in rows:
         is_part = color == theme.TRANSIT or name == _OTHER_WAITING
+        if cast.prefetches and (name, time, color) in parts[:1]:
+            picture["split", "meanwhile"] = Label("Copying, at the same time as the above", MARGIN, y + 20, Type.LABEL)
+            y += _SPLIT_PITCH - 18
         box = Box(
             left + offset * is_part, y, time * scale * ease(progress), _SPLIT_HEIGHT - 14 * is_part, color, radius=4
         )
@@ -131,5 +137,5 @@ def time_split(cast: Cast, progress: float) -> Picture:
         picture["split", name, "value"] = Label(value, box.right + 18, box.centre[1], size, tone, bold=not is_part)
         y += _SPLIT_PITCH - 18 * is_part
         # Copies that do not overlap are the parts of the wait, so they stand end to end beneath it.
-        offset += box.width if is_part and sum(totals.routes.values()) <= totals.waiting else 0
+        offset += box.width if is_part and end_to_end else 0
     return picture

@@ -67,7 +67,7 @@ def _long_stays(cast: Cast, start: int, end: int) -> Iterator[tuple[Transfer, in
             if len(passes) > 1 and event.t - max(start, copy.end) >= _BRIEFEST_STAY * (end - start):
                 yield copy, event.t
     # These appear once and never leave, so they cannot flash.
-    last = max((t for t in starts if t < end), default=start)
+    last = max([start, *(t for t in starts if t < end)])
     yield from ((copy, end + 1) for copy, _ in held.values() if copy.end <= last)
 
 

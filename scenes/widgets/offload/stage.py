@@ -75,7 +75,8 @@ class OffloadStage:
             case Part.SKELETON:
                 return self.strip.draw_alone(state, arrival)
             case Part.STRIP:
-                strip = self.strip.draw(state, shot.spotlight, lapse)
+                racing = lapse if Part.TEXT in shot.parts else None  # Placements stay, so they do not flash.
+                strip = self.strip.draw(state, shot.spotlight, racing)
                 if shot.brackets_encoder:
                     strip |= self.strip.encoder_bracket()
                 if shot.spotlit_slot:

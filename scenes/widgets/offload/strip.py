@@ -3,7 +3,7 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Container
 from dataclasses import replace
-from itertools import groupby, pairwise
+from itertools import pairwise
 
 from scenes.storyboards.offload.cast import Cast
 from scenes.storyboards.offload.naming import Layer
@@ -43,8 +43,9 @@ class Strip:
         picture = row_title("model", "Model", "layers, in order", TOP + HEIGHT / 2)
         for index, cell in enumerate(self.cells):
             drawn = self._cell(index, cell, cell.box, state, lapse is not None, kept)
-            spoken_of = not spotlight or any(spotlight.intersection(layer.units) for layer in cell.layers)
+            spoken_of = {layer.name for layer in cell.layers if not spotlight or spotlight.intersection(layer.units)}
             picture |= drawn if spoken_of else dimmed(drawn)
+            picture |= dimmed({k: v for k, v in drawn.items() if k[0] == "loaded" and k[1] not in spoken_of})
         return picture
 
     def draw_alone(self, state: State, progress: float) -> Picture:
@@ -116,16 +117,15 @@ class Strip:
         elif all(loaded):
             box, color = replace(box, fill=theme.RESIDENT), theme.INK
         else:
-            picture = _loaded_shares(cell, box, loaded)
+            picture = _loaded_marks(cell, box, loaded)
             box, color = (
                 replace(box, stroke=theme.FAINT, stroke_width=1.5, dashed=box.width > _NARROWEST_DASHED),
                 theme.MUTED,
             )
         text = cell.label if shown is cell.layers else shown[0].label
         picture["cell", tuple(layer.name for layer in cell.layers)] = box
-        if stalled and not running:
-            foot = _foot(box)
-            picture["cell", index, "hatch"] = Hatch(foot.x, foot.y, foot.width, foot.height, theme.WAITING)
+        if stalled and not running:  # Only along the foot, since lines would cross the label.
+            picture["cell", index, "hatch"] = Hatch(box.x + 2, box.bottom - 14, box.width - 4, 12, theme.WAITING)
         size = Type.SMALL if cell.layers[0].number is None else self._number_size
         if cell.has_label:
             picture["cell", index, "label"] = Label(text, *box.centre, size, color, 0.5, bold=color == theme.INK)
@@ -149,19 +149,11 @@ class Strip:
         return upcoming == len(self._starts) or self._cast.computes[upcoming].module == layer.name
 
 
-def _foot(box: Box) -> Box:
-    """The room for marks that would otherwise cross the label."""
-    return Box(box.x + 2, box.bottom - 14, box.width - 4, 12, radius=2)
-
-
-def _loaded_shares(cell: Cell, box: Box, loaded: list[bool]) -> Picture:
+def _loaded_marks(cell: Cell, box: Box, loaded: list[bool]) -> Picture:
     """Which of a cell's layers are on the GPU, while others are not."""
-    picture: Picture = {}
-    foot = _foot(box)
-    each = foot.width / len(cell.layers)
-    for is_loaded, stretch in groupby(range(len(loaded)), key=loaded.__getitem__):
-        if is_loaded:
-            places = list(stretch)
-            share = replace(foot, x=foot.x + places[0] * each, width=len(places) * each, fill=theme.RESIDENT)
-            picture["loaded", tuple(cell.layers[place].name for place in places)] = share
-    return picture
+    each = (box.width - 10) / len(cell.layers)
+    return {
+        ("loaded", layer.name): Box(box.x + 5 + place * each, box.bottom - 12, each, 7, theme.RESIDENT, radius=0)
+        for place, layer in enumerate(cell.layers)
+        if loaded[place]
+    }

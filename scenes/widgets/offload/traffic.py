@@ -17,7 +17,7 @@ from simulator.trace.quantities import number_ranges
 from simulator.trace.replay import State
 
 _CORRIDOR = (ROW_TOPS["cpu"] - ROW_TOPS["gpu"]) / 2
-_NEIGHBOURING = 24  # pixels: sources closer than this share a ring
+_NEIGHBOURING = 24  # pixels: sources closer than this share a ring, unless a layer could lie between them
 _FLOW_SPEED = 36  # pixels a second: under three dashes pass any point
 
 
@@ -28,7 +28,7 @@ def copy_in_flight(cast: Cast, floor: Floor, state: State, transfer: Transfer) -
     if isinstance(transfer, Map):  # No bytes travel, so no block does.
         route = Line(_route(source, target, BLOCK_HEIGHT / 2), theme.TRANSIT, 2.5, dash_offset=0, arrow=True, z=2)
         return {
-            **_source_mark(floor, ("source", unit, transfer.src), source),
+            **_source_marks(floor, ("source", unit, transfer.src), [source]),
             ("route", unit, transfer.dst): route,
             ("flying", transfer.dst, (unit,)): ring(target, theme.TRANSIT),
         }
@@ -36,7 +36,7 @@ def copy_in_flight(cast: Cast, floor: Floor, state: State, transfer: Transfer) -
     width = source.width + (target.width - source.width) * progress
     flying = Seat(unit, Box(x - width / 2, y - BLOCK_HEIGHT / 2, width, BLOCK_HEIGHT))
     return {
-        **_source_mark(floor, ("source", unit, transfer.src), source),
+        **_source_marks(floor, ("source", unit, transfer.src), [source]),
         ("target", unit, transfer.dst): ring(target, theme.TRANSIT, 2),
         ("route", unit, transfer.dst): Line(
             _route(source, target, BLOCK_HEIGHT / 2), theme.TRANSIT, 2.5, arrow=True, z=2
@@ -53,7 +53,7 @@ def staged(cast: Cast, floor: Floor, state: State) -> Picture:
     picture: Picture = {}
     for seat in floor.passing(state, "cpu"):
         if state.usable(seat.unit, tier.name):
-            picture |= _source_mark(floor, ("source", seat.unit, tier.name), seat.box)
+            picture |= _source_marks(floor, ("source", seat.unit, tier.name), [seat.box])
     return picture
 
 
@@ -98,9 +98,8 @@ def flow(cast: Cast, floor: Floor, state: State, lapse: Lapse, now: int, elapsed
     for (src, dst, at_home), (sources, targets) in streams.items():
         source = around(sources)
         if at_home:
-            stretches = joined(sources, _NEIGHBOURING)
-            for index, stretch in enumerate(stretches):
-                picture |= _source_mark(floor, ("flow", src, dst, "source", index), stretch)
+            stretches = joined(sources, min(_NEIGHBOURING, max(box.width for box in sources) / 2))
+            picture |= _source_marks(floor, ("flow", src, dst, "source"), stretches)
             source = max(stretches, key=lambda box: box.width)
         route = _route(source, around(targets), BLOCK_HEIGHT / 2 + PADDING)
         picture["flow", src, dst, at_home] = Line(route, theme.TRANSIT, 3.5, elapsed * _FLOW_SPEED, arrow=True, z=2)
@@ -123,8 +122,11 @@ def busy_slot(cast: Cast, lapse: Lapse, kind: str, t: int) -> Picture:
     return picture
 
 
-def _source_mark(floor: Floor, name: Key, box: Box) -> Picture:
-    return caps(name, box, theme.TRANSIT) if floor.cuts_a_group(box) else {name: replace(ring(box, theme.TRANSIT), z=2)}
+def _source_marks(floor: Floor, name: Key, boxes: list[Box]) -> Picture:
+    """All of one kind, or the two kinds would seem to mean different things."""
+    if not any(map(floor.cuts_a_group, boxes)):
+        return {(*name, index): replace(ring(box, theme.TRANSIT), z=2) for index, box in enumerate(boxes)}
+    return {k: cap for index, box in enumerate(boxes) for k, cap in caps((*name, index), box, theme.TRANSIT).items()}
 
 
 def _route(source: Box, target: Box, clearance: float) -> tuple[Point, ...]:
