@@ -17,7 +17,7 @@ _SHORTEST_COPY = 1.5  # seconds on screen, for a copy that a caption describes
 _LONGEST_SLOW_PART = 4.0
 _LONGEST_STRETCH = 9.0  # a stretch of layers that would take longer becomes a time-lapse
 _LAPSE = 5.0
-_HARDLY = 0.01  # of a pass
+_HARDLY = 0.01  # of a pass's time, or of its bytes
 
 
 def first_token(cast: Cast, script: Script) -> None:
@@ -38,6 +38,7 @@ def first_token(cast: Cast, script: Script) -> None:
         )
     script.parts |= Part.TIMELINE
 
+    totals = Replay(cast.run).between(step.t, step.end)
     visits = visits_in(cast, step)
     major = _easy_to_see(cast, visits)
     if not major:
@@ -51,7 +52,7 @@ def first_token(cast: Cast, script: Script) -> None:
         rest = [visit for visit in visits if visit.start >= script.now]
         script.parts |= Part.COUNTERS
         caption = f"And so on, to the last layer. The {cast.copies} and the waits add up."
-        if Replay(cast.run).between(step.t, step.end).waiting < _HARDLY * step.dur:
+        if totals.waiting < _HARDLY * step.dur:
             caption = f"And so on, to the last layer. The {cast.copies} add up, with hardly any waiting."
         if not any(script.now < transfer.end < step.end for transfer in cast.streams):
             caption = f"Nothing else has to be {cast.copied} to finish the pass."
@@ -59,7 +60,7 @@ def first_token(cast: Cast, script: Script) -> None:
 
     script.now = max(script.now, step.end)
     script.parts |= Part.COUNTERS
-    copied = Replay(cast.run).between(step.t, step.end).loaded
+    copied = totals.loaded
     cost = f"{format_time(step.dur)} and {f'{format_bytes(copied)} of' if copied else 'no'} {cast.copies}"
     if (early := _not_used_yet(cast, step)) > _HARDLY * copied:
         cost += f", {format_bytes(early)} of them made ahead and not used yet"

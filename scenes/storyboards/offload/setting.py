@@ -147,9 +147,9 @@ def _fill_tier(cast: Cast, script: Script, kind: str) -> None:
 
 def _are_spread(cast: Cast, on_gpu: list[str]) -> bool:
     """Our planner's rule for prefetch, where it shows: the residents have gaps between them."""
-    numbers = [number for unit in on_gpu if (number := cast.number(unit)) is not None]
-    has_gaps = bool(numbers) and max(numbers) - min(numbers) >= len(numbers)
-    one_size = len({cast.size(unit) for unit in on_gpu if cast.number(unit) is not None}) == 1
+    numbers = {unit: number for unit in on_gpu if (number := cast.number(unit)) is not None}
+    has_gaps = bool(numbers) and max(numbers.values()) - min(numbers.values()) >= len(numbers)
+    one_size = len(set(map(cast.size, numbers))) == 1
     return cast.run.engine == "tracereel" and cast.prefetches and has_gaps and one_size
 
 

@@ -52,9 +52,10 @@ class OffloadStage:
         shot, progress = beat.shot, beat.progress(elapsed)
         state = self._replay.at(shot.time(progress))
         lapse = self._lapse(shot.start, shot.end) if shot.lapse and 0 < progress < 1 else None
+        racing = lapse if Part.TEXT in shot.parts else None  # Placements stay, so they do not flash.
         picture: Picture = {}
         for part in shot.parts:
-            drawn = self._part(part, beat, state, progress if part in self._new_parts[beat] else 1.0, lapse)
+            drawn = self._part(part, beat, state, progress if part in self._new_parts[beat] else 1.0, racing)
             picture |= dimmed(drawn) if part in shot.dimmed else drawn
         if Part.GPU in shot.parts:
             picture |= self._traffic(beat, state, elapsed, lapse)
@@ -75,8 +76,7 @@ class OffloadStage:
             case Part.SKELETON:
                 return self.strip.draw_alone(state, arrival)
             case Part.STRIP:
-                racing = lapse if Part.TEXT in shot.parts else None  # Placements stay, so they do not flash.
-                strip = self.strip.draw(state, shot.spotlight, racing)
+                strip = self.strip.draw(state, shot.spotlight, lapse)
                 if shot.brackets_encoder:
                     strip |= self.strip.encoder_bracket()
                 if shot.spotlit_slot:

@@ -4,7 +4,7 @@ from dataclasses import replace
 from itertools import groupby
 
 from scenes.storyboards.offload.cast import Cast
-from scenes.storyboards.offload.shots import Part, Shot
+from scenes.storyboards.offload.shots import Shot
 from scenes.widgets import theme
 from scenes.widgets.key import row_title
 from scenes.widgets.offload.blocks import block, caps
@@ -22,8 +22,8 @@ def tier_row(cast: Cast, floor: Floor, kind: str, state: State, shot: Shot, laps
     """While a `lapse` runs, what changes with each layer is left out, because it would flash."""
     tier = cast.tiers[kind]
     passing = floor.passing(state, kind)
-    racing = bool(lapse and shot.parts & Part.TEXT)  # Placements stay, so they do not flash.
-    if lapse and racing:
+    racing = lapse is not None
+    if lapse:
         kept = lapse.kept(state.t) if kind == "gpu" else frozenset()
         passing = [seat for seat in passing if seat.unit in kept]
     swapping = racing and kind != "disk" and tier.peak_bytes > tier.placed_bytes
