@@ -2,6 +2,7 @@ import random
 from collections import defaultdict
 from dataclasses import replace
 from itertools import accumulate
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -82,11 +83,16 @@ def quickest_four_flashes(scene):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "scene", ["gpt2", "smollm2", "deep", "deep_prefetched", "deep_cached", "no_cpu", "farthest"], indirect=True
-)
+@pytest.mark.parametrize("scene", ["gpt2", "smollm2", "deep", "deep_cached", "no_cpu", "farthest"], indirect=True)
 def test_nothing_flashes_more_than_three_times_a_second(scene):
     assert quickest_four_flashes(scene) >= 30
+
+
+@pytest.mark.slow
+def test_a_deep_model_with_prefetch_does_not_flash():
+    """Stored, because in some recordings of it no box lights up four times, which leaves nothing to measure."""
+    run = tracereel.read(Path(__file__).with_name("deep-prefetched.jsonl.gz")).run()
+    assert quickest_four_flashes(scene_of(run)(run)) >= 30
 
 
 def with_made_up_times(run, seed):
