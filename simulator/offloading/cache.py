@@ -1,6 +1,7 @@
 """The eviction policies: who leaves the GPU's shared room, and where a newcomer goes. Pure, over names and sizes."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 Group = tuple[str, ...]
@@ -26,7 +27,7 @@ class Order:
 
     def see(self, group: Group) -> None:
         self._seen.append(group)
-        ahead = (*range(self._next, len(self._expected)), *range(self._next))
+        ahead = chain(range(self._next, len(self._expected)), range(self._next))
         self._next = next((index + 1 for index in ahead if self._expected[index] == group), self._next)
 
     def end_pass(self, complete: bool = True) -> None:

@@ -226,7 +226,7 @@ def test_two_models_run_inside_one_another_without_sharing_anything():
     torch.testing.assert_close((outer(X), seen[0])[::-1], expected, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("options", [{}, {"policy": "lru", "prefetch": 1, "cpu": "50%"}])
+@pytest.mark.parametrize("options", [{}, {"policy": "lru", "prefetch": 1, "cpu": "50%"}, {"policy": "farthest"}])
 def test_an_interrupt_at_any_call_leaves_the_model_exact(options):
     net, expected, calls = tracereel.offload(plain(), gpu="50%", device="cpu", **options), plain()(X), 0
 
