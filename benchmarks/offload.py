@@ -1,6 +1,6 @@
 """Time per token, beside the model in memory and Accelerate's `device_map="auto"`, taking turns in one run.
 
-python -m benchmarks.offload [cpu] [paced] [cuda]
+python -m benchmarks.offload [cpu] [policies] [paced] [cuda]
 """
 
 import statistics
@@ -21,6 +21,7 @@ from simulator.devices.cuda import CudaGpu
 from simulator.devices.emulated import EmulatedGpu
 from simulator.devices.journal import Journal
 from simulator.models.transformers_adapter import quiet_transformers
+from simulator.offloading.planner import POLICIES
 from simulator.trace import events
 from simulator.trace.replay import Replay
 from simulator.trace.trace import Run
@@ -36,8 +37,8 @@ def in_memory(name: str) -> Any:
     return model
 
 
-def offloaded(name: str, link: str | None = None) -> Any:
-    return tracereel.load(name, gpu="256MB", cpu=0, dtype="float32", device="cpu", link=link)
+def offloaded(name: str, link: str | None = None, policy: str = "static") -> Any:
+    return tracereel.load(name, gpu="256MB", cpu=0, dtype="float32", device="cpu", link=link, policy=policy)
 
 
 def generating(model: Any, trace: Path | None = None, batch: int = 1, device: str = "cpu") -> Callable[[], object]:
@@ -121,6 +122,23 @@ def overlap(run: Run) -> tuple[float, float, float]:
     return whole / len(steps) / 1e6, copying / len(steps) / 1e6, (whole - totals.waiting) / len(steps) / 1e6
 
 
+def policies(scratch: Path) -> None:
+    print("float32, gpu=256MB, cpu=0, recording on; per token, in ms and MB. The last three are of the last round")
+    print(f"{'model':24}  policy    token  over static  copied  copying  other waiting")
+    for name in MODELS:
+        traces = {policy: scratch / f"{policy}.jsonl" for policy in POLICIES}
+        runners = {policy: generating(offloaded(name, policy=policy), trace) for policy, trace in traces.items()}
+        times = dict(zip(runners, per_token(runners, rounds=7), strict=True))
+        for policy, trace in traces.items():
+            run = tracereel.read(trace).run()
+            whole, copying, computing = overlap(run)
+            print(
+                f"{name.partition('/')[2]:24}{policy:>8}{times[policy]:9.1f}{times[policy] / times['static']:13.2f}"
+                f"{Replay(run).at_end().totals.copied / TOKENS / 1e6:8.0f}{copying:9.1f}"
+                f"{whole - computing - copying:15.1f}"
+            )
+
+
 def paced(scratch: Path) -> None:
     print("float32, gpu=256MB, cpu=0, paced link, default prefetch; ms per token, the median of 3 runs")
     print("Target: at most 1.15 times the larger of copying and computing")
@@ -170,8 +188,8 @@ def on_cuda(scratch: Path) -> None:
 
 
 if __name__ == "__main__":
-    parts = {"cpu": on_cpu, "paced": paced, "cuda": on_cuda}
-    for part in sys.argv[1:] or ["cpu", "paced", *["cuda"] * torch.cuda.is_available()]:
+    parts = {"cpu": on_cpu, "policies": policies, "paced": paced, "cuda": on_cuda}
+    for part in sys.argv[1:] or ["cpu", "policies", "paced", *["cuda"] * torch.cuda.is_available()]:
         with tempfile.TemporaryDirectory() as temporary, quiet_transformers():
             parts[part](Path(temporary))
         print()
