@@ -16,7 +16,7 @@ _SWATCH = 22
 class Meaning:
     name: str
     color: Color
-    style: Literal["solid", "hatched", "dot", "empty"] = "solid"
+    style: Literal["solid", "hatched", "dot", "empty", "marked"] = "solid"
     also: Sequence[Color] = ()  # further hues with the same meaning
 
 
@@ -30,6 +30,9 @@ def key(meanings: Sequence[Meaning]) -> Picture:
             picture["key", name] = Box(x, top, _SWATCH, _SWATCH, stroke=meaning.color, stroke_width=1.5, radius=2)
         elif meaning.style == "empty":
             picture["key", name] = Box(x, top, _SWATCH, _SWATCH, stroke=meaning.color, stroke_width=1.5, radius=4)
+        elif meaning.style == "marked":
+            picture["key", name] = Box(x, top, _SWATCH, _SWATCH, stroke=theme.FAINT, stroke_width=1.5, radius=4)
+            picture["key", name, "mark"] = Box(x + 4, top + _SWATCH - 10, _SWATCH - 8, 6, meaning.color, radius=0)
         else:
             picture["key", name] = Box(
                 x, top, _SWATCH, _SWATCH, meaning.color, radius=11 if meaning.style == "dot" else 4

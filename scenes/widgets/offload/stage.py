@@ -157,6 +157,8 @@ class OffloadStage:
         parts, streams = shot.parts, bool(self.cast.streams)
         if parts & (Part.SKELETON | Part.STRIP):
             yield Meaning(f"not {self.cast.on_fast}" if Part.GPU in parts else "no weights", theme.FAINT, "empty")
+        if Part.GPU in parts and any(len(cell.layers) > 1 for cell in self.strip.cells):
+            yield Meaning("partly there", theme.RESIDENT, "marked")
         if Part.DISK in parts:
             yield Meaning("on disk", theme.STORED)
         if Part.MODEL_BAR in parts:
