@@ -3,19 +3,20 @@
 import sys
 import warnings
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import nn
 from torch.utils.dlpack import from_dlpack
 
+from simulator.devices.base import Copies
 from simulator.errors import RunError
 from simulator.offloading.units import Unit
 from simulator.offloading.watched import RAISE_THE_BUDGET, WatchedBuffer, WatchedParameter, dressed, refuse_backward
 from simulator.offloading.weights import Block, Weight, raw_bytes
 
 _LARGEST_STATISTIC = 2**18
-MOVABLE = hasattr(torch.UntypedStorage, "_swap_data_ptr_")  # whether tensors can be pointed at other memory
 
 
 class Lodging:
@@ -24,23 +25,21 @@ class Lodging:
         self.arrived = False  # whether the trace has been told
         self.spoilt = False  # by a write, or by handing its tensors to someone who held on to them
         with torch.inference_mode(False):
-            self.storages = dict(zip(unit.blocks, own_storages(unit, memory), strict=True))
+            self.storages = {
+                block: _own_storage(memory[start : start + block.nbytes]) for block, start in unit.placed()
+            }
             self.tensors: list[Any] = [
                 _tensor(weight, storage, for_good)
                 for block, storage in self.storages.items()
                 for weight in block.weights
             ]
-            # Through the same storages, so that it moves with them.
-            self.filling = [copy for block, storage in self.storages.items() for copy in block.filling(storage, 0)]
         self._own_views, self._own_references = self._views(), self._references()
         self._versions = [tensor._version for tensor in self.tensors]
         self._buffers: list[tuple[Weight, torch.Tensor]] = []
 
-    def move_to(self, memory: torch.Tensor, offset: int, pointers: Sequence[torch.UntypedStorage]) -> None:
-        """The tensors take the addresses of `pointers`, which are `memory`'s own storages, and give them theirs."""
-        self.memory, self.offset = memory, offset
-        for storage, pointer in zip(self.storages.values(), pointers, strict=True):
-            _swap_addresses(storage, pointer)
+    @cached_property
+    def filling(self) -> Copies:
+        return self.unit.filling(self.memory)
 
     def bind(self) -> None:
         for weight, tensor in zip(self.unit.weights, self.tensors, strict=True):
@@ -104,8 +103,8 @@ class Lodging:
                     )
 
     def _hand_over(self, block: Block, storage: torch.UntypedStorage, viewed: bool) -> None:
-        if MOVABLE:
-            _swap_addresses(storage, raw_bytes(storage).clone().untyped_storage())
+        if hasattr(storage, "_swap_data_ptr_"):
+            storage._swap_data_ptr_(raw_bytes(storage).clone().untyped_storage())
         elif viewed:
             raise RunError(
                 f"A view of {block.weights[0].name} was kept after its layer ran. Clone it instead. {RAISE_THE_BUDGET}"
@@ -128,17 +127,9 @@ def _may_change(owner: nn.Module, buffer: Block) -> bool:
     )
 
 
-def own_storages(unit: Unit, memory: torch.Tensor) -> list[torch.UntypedStorage]:
-    return [_own_storage(memory[start : start + block.nbytes]) for block, start in unit.placed()]
-
-
 def _own_storage(memory: torch.Tensor) -> torch.UntypedStorage:
     """The same bytes under a use count of their own; plain slices would all share the arena's."""
     return (torch.empty_like(memory) if memory.is_meta else from_dlpack(torch._C._to_dlpack(memory))).untyped_storage()
-
-
-def _swap_addresses(storage: Any, other: torch.UntypedStorage) -> None:
-    storage._swap_data_ptr_(other)
 
 
 def _tensor(weight: Weight, storage: torch.UntypedStorage, for_good: bool) -> torch.Tensor:

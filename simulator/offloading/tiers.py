@@ -12,15 +12,16 @@ from simulator.devices.base import Device, Mark
 from simulator.devices.journal import Journal
 from simulator.offloading.cache import Cache, Group, Order
 from simulator.offloading.lodging import Lodging
-from simulator.offloading.lodgings import Lodgings
 from simulator.offloading.mover import CPU, GPU, Mover, Shipment
 from simulator.offloading.placeholder import Lender, Placeholder
 from simulator.offloading.planner import Plan
 from simulator.offloading.rollback import restored_on_failure
-from simulator.offloading.units import Layer, Structure
+from simulator.offloading.units import Layer, Structure, Unit
 from simulator.offloading.watched import refuse_write
 from simulator.progress import Progress
 from simulator.trace import events
+
+_REMEMBERED_ADDRESSES = 8
 
 
 class Tiers:
@@ -45,6 +46,9 @@ class Tiers:
         )
         self.room_start = sum(self.units[name].nbytes for name in kept)
         self._placeholders: dict[str, list[torch.Tensor]] = {}
+        # Building a unit's tensors costs more than many a layer's compute, so they are reused with the address.
+        # They never move to another: a layer may keep a weight's pointer for as long as it sees the same object.
+        self._lodgings: dict[str, dict[int, Lodging]] = {name: {} for name in self.units}
         self._underway: dict[str, Shipment] = {}
         self._in_use: Counter[str] = Counter()
         self._vacated: Mark | None = None
@@ -79,13 +83,14 @@ class Tiers:
         """All that takes time or can run out of memory. A model whose weights come from disk is not touched yet."""
         plan, device, offset = self.plan, self._device, 0
         done, total = 0, sum(self.units[name].nbytes for name in (*plan.on_gpu, *plan.on_cpu))
-        arena = device.allocate(self.room_start + plan.gpu_slot)
-        self._lodgings = Lodgings(arena)
+        self._arena = device.allocate(self.room_start + plan.gpu_slot)
         for name in () if from_disk else self.units:
             self.mover.keep_on_cpu(self.units[name], from_disk)
             self._unbind(name)
         for unit in map(self.units.__getitem__, plan.on_gpu):
-            self.kept[unit.name] = lodging = Lodging(unit, arena[offset : offset + unit.nbytes], offset, for_good=True)
+            self.kept[unit.name] = lodging = Lodging(
+                unit, self._arena[offset : offset + unit.nbytes], offset, for_good=True
+            )
             device.finish(self.mover.receive(self.mover.ship(lodging, None, "place")))
             offset += unit.nbytes
             progress(done := done + unit.nbytes, total)
@@ -226,9 +231,18 @@ class Tiers:
         for name in admission.evicted:
             self._remove(name)
         for name, offset in admission.offsets.items():
-            self.lodged[name] = lodging = self._lodgings.at(self.units[name], self.room_start + offset)
+            self.lodged[name] = lodging = self._lodging(self.units[name], self.room_start + offset)
             self._underway[name] = self.mover.ship(lodging, self._vacated, reason)
         return True
+
+    def _lodging(self, unit: Unit, offset: int) -> Lodging:
+        known = self._lodgings[unit.name]
+        if offset not in known or known[offset].spoilt:
+            if len(known) >= _REMEMBERED_ADDRESSES:
+                del known[next(iter(known))]
+            with torch.inference_mode(False):
+                known[offset] = Lodging(unit, self._arena[offset : offset + unit.nbytes], offset)
+        return known[offset]
 
     def _receive(self, shipment: Shipment) -> None:
         self.mover.receive(shipment)

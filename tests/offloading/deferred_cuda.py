@@ -11,7 +11,6 @@ import torch
 from torch import nn
 
 from simulator.devices.cuda import CudaGpu
-from simulator.offloading.weights import Layout
 
 _OUT_OF_MEMORY = 2
 
@@ -131,11 +130,7 @@ class DeferredGpu(CudaGpu):
         return torch.zeros(nbytes, dtype=torch.uint8)
 
     def _copy(self, destination, source):
-        """Like `cudaMemcpyAsync`, it takes the address now, and writes there when its turn comes."""
-        storage = destination.untyped_storage()
-        memory = torch.frombuffer((ctypes.c_char * len(storage)).from_address(storage.data_ptr()), dtype=torch.uint8)
-        address = Layout.of(destination).on(memory.untyped_storage())
-        self._cuda.current_stream(0).add(lambda: address.copy_(source))
+        self._cuda.current_stream(0).add(lambda: destination.copy_(source))
 
 
 class QueuedLayer(nn.Linear):

@@ -1,0 +1,45 @@
+"""Layers that hold on to a streamed weight in ways that no Python reference shows."""
+
+import ctypes
+import warnings
+import weakref
+
+import pytest
+import torch
+from torch import nn
+
+import tracereel
+from simulator.offloading.planner import POLICIES
+
+WIDTH = 16
+X = torch.linspace(-1, 1, 2 * WIDTH).view(2, WIDTH)
+
+
+def stack(kind):
+    torch.manual_seed(0)
+    return nn.Sequential(*(kind(WIDTH, WIDTH, bias=False) for _ in range(11)))
+
+
+def streamed(kind, **options):
+    return tracereel.offload(stack(kind), gpu="40%", device="cpu", **options)
+
+
+class KeepsItsPointer(nn.Linear):
+    """As a custom kernel might, it asks for the address only when the weight is another object."""
+
+    seen = None
+
+    def forward(self, x):
+        if self.seen is None or self.seen() is not self.weight:
+            self.seen, self.pointer = weakref.ref(self.weight), self.weight.data_ptr()
+        memory = (ctypes.c_float * WIDTH**2).from_address(self.pointer)
+        return x @ torch.frombuffer(memory, dtype=torch.float32).view(WIDTH, WIDTH)
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+@pytest.mark.parametrize("prefetch", [0, 2])
+def test_a_weight_at_another_address_is_another_object(policy, prefetch):
+    net, twin = streamed(KeepsItsPointer, policy=policy, prefetch=prefetch), stack(KeepsItsPointer)
+    for _ in range(8):
+        assert torch.equal(net(X), twin(X))
+    assert all(torch.equal(layer(X), other(X)) for layer, other in zip(net, twin, strict=True))
