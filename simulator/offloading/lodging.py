@@ -36,6 +36,7 @@ class Lodging:
         self._own_views, self._own_references = self._views(), self._references()
         self._versions = [tensor._version for tensor in self.tensors]
         self._buffers: list[tuple[Weight, torch.Tensor]] = []
+        self._graph_holds: list[int] = []
 
     @cached_property
     def filling(self) -> Copies:
@@ -66,6 +67,10 @@ class Lodging:
             if not weight.is_parameter and not self.memory.is_meta and _may_change(weight.owners[0], block)
         ]
 
+    def remember_graphs(self) -> None:
+        """The engine stops autograd from saving weights only if grad is on, and a layer may turn it on itself."""
+        self._graph_holds = [] if torch.is_grad_enabled() else [tensor._use_count() for tensor in self.tensors]
+
     def changed_weight(self) -> str | None:
         buffers, self._buffers = self._buffers, []
         for weight, before in buffers:
@@ -82,10 +87,10 @@ class Lodging:
 
     def vacate(self, quietly: bool) -> None:
         """Whoever still holds one of the unbound tensors, or a view of one, is left with a copy of their own."""
-        views, references = self._views(), self._references()
-        if views == self._own_views and references == self._own_references:
+        views, references, saved = self._views(), self._references(), self._newly_in_graphs()
+        if views == self._own_views and references == self._own_references and not saved:
             return
-        held = {
+        held = saved | {
             weight
             for weight, now, own in zip(self.unit.weights, references, self._own_references, strict=True)
             if now > own
@@ -112,6 +117,10 @@ class Lodging:
         else:
             for tensor in (tensor for tensor in self.tensors if tensor.untyped_storage() is storage):
                 torch.Tensor.data.__set__(tensor, tensor.detach().clone())  # type: ignore[attr-defined]
+
+    def _newly_in_graphs(self) -> set[Weight]:
+        holds, self._graph_holds = self._graph_holds, []
+        return {self.unit.weights[at] for at, before in enumerate(holds) if self.tensors[at]._use_count() > before}
 
     def _views(self) -> list[int]:
         return [torch._C._storage_Use_Count(storage._cdata) for storage in self.storages.values()]

@@ -133,6 +133,7 @@ class Tiers:
                 self.lodged[name].follow(self._placeholders[name])
                 self.lodged[name].bind()
                 self.lodged[name].remember_buffers()
+                self.lodged[name].remember_graphs()
         return True
 
     def detached(self, group: Group, output: Any) -> Any:

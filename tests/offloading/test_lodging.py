@@ -43,3 +43,44 @@ def test_a_weight_at_another_address_is_another_object(policy, prefetch):
     for _ in range(8):
         assert torch.equal(net(X), twin(X))
     assert all(torch.equal(layer(X), other(X)) for layer, other in zip(net, twin, strict=True))
+
+
+class TurnsGradOn(nn.Linear):
+    def forward(self, x):
+        with torch.enable_grad():
+            return x @ self.weight
+
+
+class TakesItsOwnGradient(nn.Linear):
+    def forward(self, x):
+        with torch.enable_grad():
+            x = x.detach().requires_grad_()
+            return torch.autograd.grad((x @ self.weight).sin().sum(), x)[0]
+
+
+def gradient(net):
+    x = X.clone().requires_grad_()
+    with torch.no_grad():
+        output = net(x)
+    return torch.autograd.grad(output.sum(), x)[0]
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+@pytest.mark.parametrize("trainable", [True, False])
+def test_a_weight_that_is_saved_for_backward_despite_no_grad_stays_right(policy, trainable):
+    net = streamed(TurnsGradOn, policy=policy).requires_grad_(trainable)
+    earlier = net(X)
+    with pytest.warns(UserWarning, match=r"kept \d+\.weight"):
+        assert torch.equal(gradient(net), gradient(stack(TurnsGradOn)))
+    assert torch.equal(earlier, stack(TurnsGradOn)(X))
+
+
+def test_a_gradient_that_a_layer_takes_for_itself_keeps_nothing():
+    with warnings.catch_warnings(action="error"), torch.no_grad():
+        assert torch.equal(streamed(TakesItsOwnGradient)(X), stack(TakesItsOwnGradient)(X))
+
+
+def test_the_graph_of_an_earlier_call_keeps_nothing():
+    earlier = (net := streamed(nn.Linear))(X)
+    with warnings.catch_warnings(action="error"), torch.no_grad():
+        assert torch.equal(net(X), earlier)
