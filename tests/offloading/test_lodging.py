@@ -10,9 +10,7 @@ from torch import nn
 
 import tracereel
 from simulator.offloading.planner import POLICIES
-
-WIDTH = 16
-X = torch.linspace(-1, 1, 2 * WIDTH).view(2, WIDTH)
+from tests.offloading.nets import WIDTH, X
 
 
 def stack(kind):
