@@ -10,6 +10,7 @@ import tracereel
 from scenes.widgets import theme
 from scenes.widgets.offload.stage import OffloadStage
 from simulator.trace.events import Compute, Transfer, Wait
+from tests.recordings import ROOT
 
 
 @pytest.fixture(scope="module")
@@ -47,6 +48,12 @@ def test_the_marks_of_layers_on_the_gpu_are_dimmed_while_those_on_disk_are_spoke
     assert colours("stay on disk") and theme.RESIDENT not in colours("stay on disk")
 
 
+def test_a_count_of_layers_leaves_none_out(run, stage):
+    counts = re.match(r"(\d+) numbered layers and (\d+) others", beat_that_says(" fit on the GPU", stage).caption)
+    at_home = set(stage.cast.tiers["gpu"].units)
+    assert int(counts[1]) + int(counts[2]) == sum(at_home.issuperset(m.units) for m in run.modules.values())
+
+
 def test_the_example_of_prefetch_ran_mostly_beside_other_layers(run, stage):
     number = re.search(r"layer (\d+)", beat_that_says("already being copied", stage).caption)[1]
     copy = next(copy for copy in run.select(Transfer) if copy.unit.endswith(f".{number}") and copy.dst == "gpu")
@@ -54,7 +61,24 @@ def test_the_example_of_prefetch_ran_mostly_beside_other_layers(run, stage):
     assert beside >= copy.dur / 2
 
 
-def test_waits_are_said_to_add_up_only_if_there_were_some(run, stage):
-    unstalled = dataclasses.replace(run, events=[event for event in run.events if not isinstance(event, Wait)])
-    assert "the waits add up" in beat_that_says("And so on", stage).caption
-    assert "hardly any waiting" in beat_that_says("And so on", OffloadStage(unstalled)).caption
+def test_waits_are_said_to_add_up_only_if_there_were_some(stage):
+    on_demand = OffloadStage(tracereel.read(ROOT / "assets/on-demand.jsonl").run())
+    assert "the waits add up" in beat_that_says("And so on", on_demand).caption
+    assert "hardly any waiting" in beat_that_says("And so on", stage).caption
+
+
+def test_the_share_that_prefetch_hid_counts_both_legs_of_a_copy(run, stage):
+    copying = sum(copy.dur for copy in run.select(Transfer) if copy.reason != "place")
+    waiting = sum(wait.dur for wait in run.select(Wait))
+    said = int(re.search(r"(\d+)%", beat_that_says("Prefetch hid", stage).caption)[1])
+    assert said == pytest.approx(100 * (1 - waiting / copying), abs=1)
+
+
+def test_a_slow_first_reading_is_blamed_only_if_layers_waited_for_it(run, stage):
+    def is_blamed(run):
+        return any("first reading" in beat.caption for beat in OffloadStage(run).storyboard.beats)
+
+    stalled = tracereel.read(ROOT / "assets/offload.jsonl").run()
+    assert is_blamed(stalled)
+    assert not is_blamed(dataclasses.replace(stalled, events=[e for e in stalled.events if not isinstance(e, Wait)]))
+    assert not is_blamed(run)

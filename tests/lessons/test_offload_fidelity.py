@@ -27,7 +27,7 @@ pytestmark = pytest.mark.usefixtures("manim_config")
 def names_exactly(label, units):
     numbers = sorted(int(unit.rpartition(".")[2]) for unit in units)
     if "layers" in label:
-        return label in (f"{len(numbers)} layers", f"{len(numbers)} of layers {numbers[0]}–{numbers[-1]}")
+        return label in (f"{len(numbers)} layers", f"{len(numbers)} layers among {numbers[0]}–{numbers[-1]}")
     ranges = [[int(end) for end in text.split("–")] for text in label.split(", ")]
     return [number for ends in ranges for number in range(ends[0], ends[-1] + 1)] == numbers
 
@@ -275,6 +275,20 @@ def test_a_time_lapse_shows_the_layers_that_the_cache_keeps(recording, name):
                 assert cell.is_filled(theme.RESIDENT)
     assert kept
     assert any(kept) or name == "lru"
+
+
+@pytest.mark.parametrize("name", ["lru", "farthest", pytest.param("deep_cached", marks=pytest.mark.slow)])
+def test_a_time_lapse_aims_its_arrows_where_copies_land(recording, name):
+    stage, aimed = Offload(tracereel.read(recording(name)).run()).stage, []
+    for beat in stage.storyboard.beats:
+        for share in (0.25, 0.5, 0.75):
+            flows = {
+                key[1:]: shape for key, shape in stage.draw(beat, beat.seconds * share).items() if key[0] == "flow"
+            }
+            lit = [box for key, box in flows.items() if key[0] == "gpu" and len(key) == 2]
+            tips = [line.points[-1][0] for key, line in flows.items() if key[1] == "gpu" and len(key) == 3]
+            aimed += [any(box.x < tip < box.right for box in lit) for tip in tips if lit]
+    assert aimed and all(aimed)
 
 
 def test_a_time_lapse_within_a_pass_shows_the_cached_layers_that_outlast_it(recording):

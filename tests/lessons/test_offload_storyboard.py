@@ -41,7 +41,7 @@ def captions_of(trace):
         ),
         pytest.param(
             "deep_prefetched",
-            ["36 numbered layers and 2 others fit", "spread through the model"],
+            ["36 numbered layers and 3 others fit", "spread through the model"],
             [],
             marks=pytest.mark.slow,
         ),

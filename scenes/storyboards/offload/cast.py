@@ -111,7 +111,9 @@ class Cast:
         layers, large = self.layers_of(units), self.layers_of(self.major(units))
         spoken = [layer for layer in layers if layer.number is not None or layer in large]
         slivers = len(layers) - len(spoken)
-        return subject(spoken, slivers if every_one or slivers > _MOST_PASSED_OVER else 0)
+        if every_one or slivers > _MOST_PASSED_OVER:
+            return subject(spoken, small_ones=slivers)
+        return subject(spoken, passed_over=slivers)
 
     def computes_in(self, step: Step) -> list[Compute]:
         return [compute for compute in self.computes if step.t <= compute.t < step.end]

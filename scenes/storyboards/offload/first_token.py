@@ -17,7 +17,8 @@ _SHORTEST_COPY = 1.5  # seconds on screen, for a copy that a caption describes
 _LONGEST_SLOW_PART = 4.0
 _LONGEST_STRETCH = 9.0  # a stretch of layers that would take longer becomes a time-lapse
 _LAPSE = 5.0
-_HARDLY = 0.01  # of a pass's time, or of its bytes
+_HARDLY_ANY_WAITING = 0.03  # of a pass's time
+_HARDLY_ANY_BYTES = 0.01
 
 
 def first_token(cast: Cast, script: Script) -> None:
@@ -52,7 +53,7 @@ def first_token(cast: Cast, script: Script) -> None:
         rest = [visit for visit in visits if visit.start >= script.now]
         script.parts |= Part.COUNTERS
         caption = f"And so on, to the last layer. The {cast.copies} and the waits add up."
-        if totals.waiting < _HARDLY * step.dur:
+        if totals.waiting < _HARDLY_ANY_WAITING * step.dur:
             caption = f"And so on, to the last layer. The {cast.copies} add up, with hardly any waiting."
         if not any(script.now < transfer.end < step.end for transfer in cast.streams):
             caption = f"Nothing else has to be {cast.copied} to finish the pass."
@@ -62,7 +63,7 @@ def first_token(cast: Cast, script: Script) -> None:
     script.parts |= Part.COUNTERS
     copied = totals.loaded
     cost = f"{format_time(step.dur)} and {f'{format_bytes(copied)} of' if copied else 'no'} {cast.copies}"
-    if (early := _not_used_yet(cast, step)) > _HARDLY * copied:
+    if (early := _not_used_yet(cast, step)) > _HARDLY_ANY_BYTES * copied:
         cost += f", {format_bytes(early)} of them made ahead and not used yet"
     token = printable(step.token or "", 16).strip()
     result = f"Out comes one token, “{token}”" if token else f"That was one {noun}"
@@ -181,9 +182,8 @@ def _lead_in(cast: Cast, script: Script, step: Step, visits: list[Visit], first:
         who = cast.who((victim.unit for victim in victims), every_one=True)
         later = {unit for compute in cast.computes if compute.t > stall for unit in compute.units}
         is_done = all(victim.unit in cast.first_pass_only - later for victim in victims)
-        why = (
-            "unused for the longest" if cast.policy == "lru" else "no longer needed" if is_done else "needed again last"
-        )
+        farthest = "no longer needed" if is_done else f"{who.verb('its', 'their')} next turn is farthest off"
+        why = "unused for the longest" if cast.policy == "lru" else farthest
         caption = f"To make room, {who} {who.verb('is', 'are')} dropped: {why}. Nothing travels back."
         script.play(caption, first.start - 1, script.slowdown_for(first.start - 1, 0.3), lingering=1.8)
 
@@ -202,7 +202,8 @@ def _narrate(cast: Cast, script: Script, visit: Visit) -> None:
     script.play(caption, visit.transfers[-1].end, slowdown)
     slowdown = min(slowdown, script.slowdown_for(compute.end, 2.6))
     who = subject([visit.layer])
-    script.play(f"Now {who} can run{', and its copy stays' * cast.caches}.", min(compute.end, visit.end - 1), slowdown)
+    stays = ", and its copy stays until the room is needed" * cast.caches
+    script.play(f"Now {who} can run{stays}.", min(compute.end, visit.end - 1), slowdown)
     if not Replay(cast.run).at(visit.end).usable(visit.transfers[-1].unit, compute.tier):
         back = "" if cast.summary.totals.copied_back else " Nothing travels back: the weights did not change."
         script.play(

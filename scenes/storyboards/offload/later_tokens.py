@@ -7,6 +7,7 @@ from simulator.trace.quantities import counted, format_bytes
 from simulator.trace.replay import Replay, Totals
 
 _STARTLING = 5  # how many times slower a first reading is before it calls for a reason
+_MUCH = 1 / 3
 
 
 def _repetition(cast: Cast) -> str:
@@ -30,23 +31,32 @@ def remaining_tokens(cast: Cast, script: Script) -> None:
     if cast.first_pass_only:
         _skipped(cast, script)
     script.axis = (first[0].t, max(end, first[0].t + 1))
-    replay = Replay(cast.run)
     calls = "" if cast.summary.tokens else f"The model is called {len(cast.steps):,} times. "
     each = steps_per_sum(len(cast.steps))
     sums = f"each {noun}’s times" if each == 1 else f"{counted(each, noun)} to a bar"
     caption = f"{calls}{_repetition(cast)} The chart now adds up {sums}."
     seconds = min(9.0, 3.0 + len(later))
     script.play(caption, end, script.slowdown_for(end, seconds), lapse=True)
-    cold, warm = (_disk_time(cast, replay.between(step.t, step.end)) for step in (first[0], later[-1]))
-    same_bytes = cast.bytes_needed[0] == cast.bytes_needed[-1]
-    if same_bytes and cold > 2 * warm > 0 and first[0].dur > 1.3 * later[-1].dur:
-        dimmed = Part.GPU | Part.CPU | Part.COUNTERS | Part.TEXT | Part.STRIP
-        script.aside(
-            f"The first {noun} was slow: the file’s first reading took {cold / warm:.0f}× as long as a later one.",
-            dimmed=dimmed,
-        )
-        if cold > _STARTLING * warm:
-            script.aside("Later readings can come from a copy that the system keeps in spare RAM.", dimmed=dimmed)
+    _slow_first_reading(cast, script)
+
+
+def _slow_first_reading(cast: Cast, script: Script) -> None:
+    """Said only if that reading was the slowest, and waiting for it accounts for much of the first pass's delay."""
+    replay = Replay(cast.run)
+    first, *later = (replay.between(step.t, step.end) for step in cast.steps)
+    cold, readings = _disk_time(cast, first), [_disk_time(cast, totals) for totals in later]
+    warm, delay = readings[-1], cast.steps[0].dur - cast.steps[-1].dur
+    stands_out = cast.bytes_needed[0] == cast.bytes_needed[-1] and cold > 2 * warm > 0 and cold > max(readings)
+    explained = min(cold - warm, first.waiting - later[-1].waiting)
+    if not (stands_out and delay > 0.3 * cast.steps[-1].dur and explained > _MUCH * delay):
+        return
+    noun, dimmed = cast.summary.step_noun, Part.GPU | Part.CPU | Part.COUNTERS | Part.TEXT | Part.STRIP
+    script.aside(
+        f"The first {noun} was slow: the file’s first reading took {cold / warm:.0f}× as long as a later one.",
+        dimmed=dimmed,
+    )
+    if cold > _STARTLING * warm:
+        script.aside("Later readings can come from a copy that the system keeps in spare RAM.", dimmed=dimmed)
 
 
 def _skipped(cast: Cast, script: Script) -> None:

@@ -48,8 +48,11 @@ class Subject:
         return many if self.plural else one
 
 
-def subject(layers: list[Layer], small_ones: int = 0) -> Subject:
-    """Lists the layers, and mentions the `small_ones` without names. If that gets long, all are only counted."""
+def subject(layers: list[Layer], small_ones: int = 0, passed_over: int = 0) -> Subject:
+    """Lists the layers, and mentions the `small_ones` without names.
+
+    If that gets long, all are only counted. A count must be exact, so it includes those that a list has `passed_over`.
+    """
     numbers = [layer.number for layer in layers if layer.number is not None]
     ranges = number_ranges(numbers)
     if ranges:
@@ -59,6 +62,7 @@ def subject(layers: list[Layer], small_ones: int = 0) -> Subject:
     text, count = listed(items + unnamed, _MOST_LISTED + 1), len(layers) + small_ones
     is_short = 0 < len(items) <= _MOST_LISTED and len(text) <= _LONGEST_SUBJECT
     if not is_short:
+        count += passed_over
         text = counted(count, "layer")
         if len(ranges) > _MOST_LISTED and count > len(numbers):  # Their block counts the numbered ones alone.
             text = f"{len(numbers)} numbered layers and {counted(count - len(numbers), 'other')}"

@@ -39,6 +39,11 @@ class Lapse:
             boxes = [replace(kept, x=left, width=right - left) for left, right in sides if right - left > 1]
         return boxes
 
+    def inlet(self, kind: str, t: int) -> Box | None:
+        """Where a stream's arrow ends: at a stretch that is lit throughout if there is one, so that it holds still."""
+        stretches = self.uncovered(kind) or self.uncovered(kind, t) or self.busy(kind)
+        return max(stretches, key=lambda box: box.width, default=None)
+
     def landing_in(self, kind: str, box: Box) -> list[str]:
         return [unit for unit, at in self._landings[kind] if min(at.right, box.right) - max(at.x, box.x) > 0.5]
 

@@ -107,7 +107,7 @@ def group_labels(cast: Cast, seats: Sequence[Seat]) -> list[str]:
     extent, count = f"{numbers[0]}–{numbers[-1]}", len(numbers)
     if _is_range(numbers):
         return [extent]
-    return [", ".join(number_ranges(numbers)), f"{count} of layers {extent}", f"{count} layers"]
+    return [", ".join(number_ranges(numbers)), f"{count} layers among {extent}", f"{count} layers"]
 
 
 def span(seats: Sequence[Seat]) -> Box:

@@ -79,7 +79,7 @@ def flow(cast: Cast, floor: Floor, state: State, lapse: Lapse, now: int, elapsed
     """All the copies of a time-lapse as steady streams, one for each place that they come from."""
     transfers = lapse.transfers
     inlets = {
-        kind: max(lapse.uncovered(kind), key=lambda box: box.width, default=floor.slot(kind, tier.slot_bytes))
+        kind: lapse.inlet(kind, now) or floor.slot(kind, tier.slot_bytes)
         for kind, tier in cast.tiers.items()
         if tier.slot_bytes
     }
