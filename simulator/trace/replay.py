@@ -50,8 +50,17 @@ class Totals:
     def between_layers(self) -> int:
         return max(0, self.stepping - self.computing - self.waiting)
 
-    def copying_into(self, *tiers: str) -> int:
-        return sum(time for (_, target), time in self.routes.items() if target in tiers)
+    @property
+    def copying(self) -> int:
+        """Every leg counts: a layer that comes from disk through CPU RAM would wait for both."""
+        return self.routes.total()
+
+    @property
+    def hidden_copying(self) -> int:
+        return max(0, self.copying - self.waiting)
+
+    def copying_into(self, tier: str) -> int:
+        return sum(time for (_, target), time in self.routes.items() if target == tier)
 
     def __add__(self, other: "Totals") -> "Totals":
         return self._combine(other, 1)

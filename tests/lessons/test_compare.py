@@ -15,6 +15,7 @@ from simulator.trace.replay import Replay
 from tests.commands import assert_bad_input
 from tests.lessons.screen import layout_faults, moments
 from tests.lessons.test_offload_fidelity import clipped
+from tests.lessons.test_offload_storyboard import captions_of
 from tests.trace import by_hand
 
 PAIRS = [
@@ -133,3 +134,22 @@ def test_a_needless_copy_was_dropped_by_one_cache_and_kept_by_the_other(recordin
 def test_layers_that_a_typical_token_skips_are_accounted_for(recording, name, said):
     run = tracereel.read(recording(name)).run()
     assert sum("for the first token only" in beat.caption for beat in OffloadsStage(run, run).storyboard.beats) == said
+
+
+def test_a_comparison_and_a_lesson_agree_on_how_much_copying_was_hidden(tmp_path):
+    slow = by_hand.read(tmp_path).run()
+    # Both legs take 10 ns, and the layer waits for the last 5 ns of the second.
+    ahead = {
+        "run": {"settings": {"prefetch": 1}},
+        "stage": {"t": 100, "reason": "prefetch"},
+        "fetch": {"t": 110, "reason": "prefetch"},
+        "run a": {"dur": 15},
+        "wait": {"t": 115, "dur": 5},
+        "unstage": {"t": 120},
+        "run b": {"t": 120},
+        "drop": {"t": 130},
+        "step": {"dur": 40},
+    }
+    fast = by_hand.read(tmp_path, ahead)
+    assert "75% of its copying overlaps other work" in Comparison(slow, fast.run()).cause
+    assert "Prefetch hid 75% of the copying time" in captions_of(fast)

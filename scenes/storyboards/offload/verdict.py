@@ -38,9 +38,9 @@ def _price(cast: Cast, script: Script) -> None:
     script.hold(
         f"The price is time: {format_share(totals.waiting_share)} of it went to waiting for weights.", motion=1.2
     )
-    copying = totals.routes.total()  # A layer waits for every leg of its copy, and the chart shows them all.
-    if cast.prefetches and copying > totals.waiting:
-        script.hold(f"Prefetch hid {format_share(1 - totals.waiting / copying)} of the copying time behind other work.")
+    if cast.prefetches and totals.hidden_copying:
+        hidden = format_share(totals.hidden_copying / totals.copying)
+        script.hold(f"Prefetch hid {hidden} of the copying time behind other work.")
     script.hold(_bottleneck(cast))
 
 

@@ -115,7 +115,7 @@ def time_split(cast: Cast, progress: float) -> Picture:
     between = ("Between layers", rest, theme.OUTLINE)
     # Copies made ahead are no part of the waiting, and can take far longer.
     rows += [between, *parts] if cast.prefetches else [*parts, between]
-    end_to_end = not cast.prefetches and sum(totals.routes.values()) <= totals.waiting
+    end_to_end = not cast.prefetches and totals.copying <= totals.waiting
     left, y, offset = LEFT + 30, float(_SPLIT_TOP), 0.0
     for name, time, color in rows:
         is_part = color == theme.TRANSIT or name == _OTHER_WAITING

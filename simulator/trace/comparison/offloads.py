@@ -50,7 +50,11 @@ class Side:
 
     @property
     def copying(self) -> float:
-        return self._per_pass(self._totals.copying_into(*self.run.compute_tiers))
+        return self._per_pass(self._totals.copying)
+
+    @property
+    def hidden_copying(self) -> float:
+        return self._per_pass(self._totals.hidden_copying)
 
 
 class Comparison:
@@ -123,14 +127,13 @@ class Comparison:
             )
             return "its layers finish sooner", f"It spends {less} less on computing{why}.{also}"
         waits = " against ".join(format_time(side.times["waiting"]) for side in (faster, slower))
-        hidden = [max(0.0, side.copying - side.times["waiting"]) for side in (faster, slower)]
         if (
             faster.loaded < 0.95 * slower.loaded
             and faster.copying - faster.times["waiting"] < slower.copying - faster.copying
         ):
             reason = "it brings in fewer bytes"
-        elif hidden[0] - hidden[1] > saved[where] / 2:
-            share = format_share(hidden[0] / faster.copying)
+        elif faster.hidden_copying - slower.hidden_copying > saved[where] / 2:
+            share = format_share(faster.hidden_copying / faster.copying)
             return (
                 "it copies while it computes",
                 f"It waits less, {waits}, because {share} of its copying overlaps other work.",
