@@ -152,6 +152,15 @@ def test_the_parts_of_the_waiting_add_up_to_it(tmp_path, waited, other):
     assert getattr(picture.get(("split", "Other waiting", "value")), "text", None) == other
 
 
+@pytest.mark.parametrize(("copy", "blamed"), [(10, True), (4, False)])
+def test_copying_is_blamed_only_for_waits_that_it_explains(tmp_path, copy, blamed):
+    changes = {"run a": {"dur": 1}, "stage": {"dur": copy}, "fetch": {"dur": copy}}
+    captions = captions_of(by_hand.read(tmp_path, changes))
+    assert ("back most was copying" in captions) == blamed
+    assert ("back most was waiting for weights" in captions) != blamed
+    assert ("mostly for the work around the copies" in captions) != blamed
+
+
 @pytest.mark.parametrize(("name", "apart"), [("on_demand", False), ("prefetched", True)])
 def test_copies_made_ahead_are_not_listed_as_parts_of_the_waiting(recording, name, apart):
     picture = time_split(Cast(tracereel.read(recording(name)).run()), 1)

@@ -35,9 +35,9 @@ def verdict(cast: Cast, script: Script) -> None:
 
 def _price(cast: Cast, script: Script) -> None:
     totals = cast.summary.totals
-    script.hold(
-        f"The price is time: {format_share(totals.waiting_share)} of it went to waiting for weights.", motion=1.2
-    )
+    price = f"The price is time: {format_share(totals.waiting_share)} of it went to waiting for weights"
+    why = f", mostly for the work around the {cast.copies}" * _waits_mostly_for_other_work(totals)
+    script.hold(f"{price}{why}.", motion=1.2)
     if cast.prefetches and totals.hidden_copying:
         hidden = format_share(totals.hidden_copying / totals.copying)
         script.hold(f"Prefetch hid {hidden} of the copying time behind other work.")
@@ -64,7 +64,13 @@ def _is_copy_bound(cast: Cast, totals: Totals) -> bool:
     return max(totals.waiting, copying) > totals.computing and bool(totals.routes)
 
 
+def _waits_mostly_for_other_work(totals: Totals) -> bool:
+    return totals.waiting > 2 * totals.copying
+
+
 def _copying(cast: Cast, totals: Totals) -> str:
+    if _waits_mostly_for_other_work(totals):
+        return "waiting for weights"
     times = Counter[str]()
     for (source, _), time in totals.routes.items():
         times[cast.phrase(cast.kind(source))] += time
