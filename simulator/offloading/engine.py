@@ -17,11 +17,12 @@ from simulator.models.checkpoint import WeightsFile
 from simulator.offloading.cache import Group
 from simulator.offloading.changes import Changes
 from simulator.offloading.description import describe
+from simulator.offloading.graphs import refuse_capture, require_plain_copies, without_saving
 from simulator.offloading.mover import GPU
 from simulator.offloading.planner import Plan
 from simulator.offloading.tiers import Tiers
 from simulator.offloading.units import Layer, Structure
-from simulator.offloading.watched import RAISE_THE_BUDGET, refuse_backward
+from simulator.offloading.watched import RAISE_THE_BUDGET
 from simulator.offloading.weights import Block
 from simulator.offloading.wrapping import wrap_method
 from simulator.progress import Progress
@@ -87,7 +88,7 @@ class Engine:
             if self._depth:
                 yield
                 return
-            _refuse_capture(self.device.torch_device)
+            refuse_capture(self.device.torch_device)
             caching = torch.is_autocast_cache_enabled()
             with self.journal.page():
                 try:
@@ -127,7 +128,7 @@ class Engine:
 
     @_uncompiled
     def run_step(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        with self.session(), _without_saving():
+        with self.session(), without_saving():
             if self._in_forward:
                 return forward(*args, **kwargs)
             self.begin_step()
@@ -158,7 +159,7 @@ class Engine:
 
     @_uncompiled
     def run_layer(self, layer: Layer, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        with self.session(), _without_saving():
+        with self.session(), without_saving():
             if self._generating and not self._in_step and layer.units[0].name in self.structure.encoding:
                 self._begin_encoding()  # Whisper encodes again after it has guessed the language.
             group = self.tiers.groups[layer]
@@ -177,11 +178,7 @@ class Engine:
                 self.tiers.release(group, self.tiers.plan.policy == "static", failed)
 
     def _acquire(self, group: Group) -> bool:
-        if torch.jit.is_tracing() or torch.compiler.is_exporting():  # type: ignore[attr-defined, no-untyped-call]
-            raise InputError(
-                "An offloaded model cannot be traced or exported: a graph needs all its weights at once. "
-                "Use the plain model for that."
-            )
+        require_plain_copies()
         if self._in_step:
             self.tiers.order.see(group)
         return self.tiers.acquire(group, meanwhile=self._prefetch)
@@ -277,16 +274,3 @@ class Engine:
     def _describe(self) -> Iterator[events.Event]:
         self._steps = 0
         return describe(self.structure, self.tiers, self._files, self._settings, self.device.emulated)
-
-
-def _refuse_capture(device: torch.device) -> None:
-    """A replay would move weights behind the engine's back, or read a slot that holds others by then."""
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-        raise InputError("An offloaded model cannot be captured in a CUDA graph. Use the plain model for that.")
-
-
-def _without_saving() -> Any:
-    """Autograd would keep views of memory that the next layer overwrites. Turning it off would change the kernels."""
-    if not torch.is_grad_enabled():
-        return ExitStack()
-    return torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, refuse_backward)

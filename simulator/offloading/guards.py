@@ -11,6 +11,7 @@ from simulator.errors import InputError
 from simulator.models.tensors import in_place_of
 from simulator.offloading.changes import Witness
 from simulator.offloading.engine import Engine
+from simulator.offloading.graphs import refuse_tracing
 from simulator.offloading.placeholder import Placeholder
 from simulator.offloading.watched import RAISE_THE_BUDGET
 from simulator.offloading.weights import Layout
@@ -22,7 +23,7 @@ def guard(model: nn.Module, engine: Engine) -> None:
     wrap_method(model, "load_state_dict", _refuse_loading)
     # A shallow copy would keep the wrapped `forward`, and so read the original's attributes in place of its own.
     for module in {model, *(layer.module for layer in engine.structure.layers)}:
-        vars(module)["__reduce_ex__"] = engine.__reduce_ex__
+        vars(module).update(__reduce_ex__=engine.__reduce_ex__, __prepare_scriptable__=refuse_tracing)
     for module in model.modules():
         methods: dict[str, Callable[..., Any]] = {
             "_apply": functools.partial(_refuse_casts, module, device),

@@ -8,6 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from tests.offloading.nets import KINDS, ReadsItsChildren, ReturnsItsWeights, X, linear, offloaded, plain
 from tracereel import TracereelError
@@ -52,12 +54,44 @@ def test_under_torch_compile_it_runs_as_it_does_without(compiled):
     assert all(torch.equal(run(X), expected) for _ in range(3))
 
 
-@pytest.mark.parametrize("capture", [torch.jit.trace, torch.export.export])
+def script(net, _):
+    return torch.jit.script(net)
+
+
+def script_a_layer(net, _):
+    return torch.jit.script(net[3])
+
+
+def trace_with_fx(net, inputs):
+    return make_fx(net)(*inputs)
+
+
+@pytest.mark.parametrize("capture", [torch.jit.trace, torch.export.export, script, script_a_layer, trace_with_fx])
 def test_tracing_and_exporting_are_refused_and_harm_nothing(capture):
     net = offloaded()
     with pytest.raises(TracereelError, match="traced or exported"):
         capture(net, (X,))
     assert torch.equal(net(X), plain()(X))
+
+
+@pytest.mark.parametrize("grad_mode", [torch.enable_grad, torch.no_grad])
+@pytest.mark.parametrize("transform", [torch.func.grad, torch.func.jacrev, torch.func.jacfwd, torch.func.hessian])
+def test_derivatives_by_torch_func_are_refused_and_harm_nothing(transform, grad_mode):
+    net = offloaded()
+    with pytest.raises(TracereelError, match=r"inside torch\.func"):
+        transform(grad_mode()(lambda x: net(x).sum()))(X)
+    assert torch.equal(net(X), plain()(X))
+
+
+def test_jvp_is_exact_where_nothing_streams():
+    tangents = [torch.func.jvp(net, (X,), (X,))[1] for net in (offloaded(gpu="100%"), plain())]
+    assert torch.equal(*tangents)
+
+
+def test_dual_tensors_give_exact_derivatives():
+    with forward_ad.dual_level():
+        tangents = [forward_ad.unpack_dual(net(forward_ad.make_dual(X, X))).tangent for net in (offloaded(), plain())]
+    assert torch.equal(*tangents)
 
 
 @pytest.mark.parametrize("kind", [linear, ReturnsItsWeights])

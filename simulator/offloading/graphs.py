@@ -1,0 +1,50 @@
+"""Keeps streamed weights out of torch's graphs, traced, captured or made by autograd, which would outlast them."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import NoReturn
+
+import torch
+from torch._C._functorch import TransformType, get_interpreter_stack
+
+from simulator.errors import InputError
+from simulator.offloading.watched import refuse_backward
+
+
+def refuse_tracing() -> NoReturn:
+    raise InputError(
+        "An offloaded model cannot be scripted, traced or exported: a graph needs all its weights at once. "
+        "Use the plain model for that."
+    )
+
+
+def refuse_capture(device: torch.device) -> None:
+    """A replay would move weights behind the engine's back, or read a slot that holds others by then."""
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        raise InputError("An offloaded model cannot be captured in a CUDA graph. Use the plain model for that.")
+
+
+def require_plain_copies() -> None:
+    """Called before a weight is streamed, since tracers and transforms would take the copy for part of the model."""
+    if (
+        torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+        or torch.compiler.is_exporting()
+        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None  # `make_fx`
+    ):
+        refuse_tracing()
+    _refuse_transform(TransformType.Grad, TransformType.Jvp)
+
+
+def without_saving() -> AbstractContextManager[None]:
+    """Autograd would keep views of memory that the next layer overwrites. Turning it off would change the kernels."""
+    if not torch.is_grad_enabled():
+        return nullcontext()
+    _refuse_transform(TransformType.Grad)
+    return torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, refuse_backward)
+
+
+def _refuse_transform(*kinds: TransformType) -> None:
+    if any(transform.key() in kinds for transform in get_interpreter_stack() or ()):
+        raise InputError(
+            "An offloaded model cannot run inside torch.func's grad, vjp, jvp or their relatives. Run it before the "
+            "transform and pass in its output, or use torch.autograd.forward_ad for derivatives in forward mode."
+        )
