@@ -24,12 +24,16 @@ from tests.recordings import OFFLOADS, cases
 pytestmark = pytest.mark.usefixtures("manim_config")
 
 
+def numbers_in(label):
+    ranges = [[int(end) for end in text.split("–")] for text in label.split(", ")]
+    return [number for ends in ranges for number in range(ends[0], ends[-1] + 1)]
+
+
 def names_exactly(label, units):
     numbers = sorted(int(unit.rpartition(".")[2]) for unit in units)
     if "layers" in label:
         return label in (f"{len(numbers)} layers", f"{len(numbers)} layers among {numbers[0]}–{numbers[-1]}")
-    ranges = [[int(end) for end in text.split("–")] for text in label.split(", ")]
-    return [number for ends in ranges for number in range(ends[0], ends[-1] + 1)] == numbers
+    return numbers_in(label) == numbers
 
 
 def check_strip(run, state, screen):
@@ -289,6 +293,19 @@ def test_a_time_lapse_aims_its_arrows_where_copies_land(recording, name):
             tips = [line.points[-1][0] for key, line in flows.items() if key[1] == "gpu" and len(key) == 3]
             aimed += [any(box.x < tip < box.right for box in lit) for tip in tips if lit]
     assert aimed and all(aimed)
+
+
+def test_a_time_lapse_never_names_a_kept_layer_as_landing_elsewhere(recording):
+    stage, beside_kept = Offload(tracereel.read(recording("farthest")).run()).stage, []
+    for beat, tenth in product(stage.storyboard.beats, range(10)):
+        picture = stage.draw(beat, beat.seconds * tenth / 10)
+        labels = [shape.text for key, shape in picture.items() if key[:2] == ("flow", "gpu") and key[-1] == "label"]
+        landing = {number for label in labels if label[0].isdigit() for number in numbers_in(label)}
+        blocks = [key for key, shape in picture.items() if key[:2] == ("block", "gpu") and isinstance(shape, Box)]
+        kept = {stage.cast.number(unit) for key in blocks for unit in key[-1]}
+        assert not landing & kept
+        beside_kept.append(bool(landing and kept))
+    assert any(beside_kept)
 
 
 def test_a_time_lapse_within_a_pass_shows_the_cached_layers_that_outlast_it(recording):

@@ -44,8 +44,14 @@ class Lapse:
         stretches = self.uncovered(kind) or self.uncovered(kind, t) or self.busy(kind)
         return max(stretches, key=lambda box: box.width, default=None)
 
-    def landing_in(self, kind: str, box: Box) -> list[str]:
-        return [unit for unit, at in self._landings[kind] if min(at.right, box.right) - max(at.x, box.x) > 0.5]
+    def landing_in(self, kind: str, box: Box, t: int) -> list[str]:
+        """Without the units that are shown in the cache at `t`, which would seem to be on the GPU twice."""
+        kept = self.kept(t) if kind == "gpu" else frozenset()
+        return [
+            unit
+            for unit, at in self._landings[kind]
+            if unit not in kept and min(at.right, box.right) - max(at.x, box.x) > 0.5
+        ]
 
     def _staying(self, t: int | None) -> list[Transfer]:
         return [copy for copy, dropped in self._stays if t is None or copy.end <= t < dropped]

@@ -114,7 +114,7 @@ def busy_slot(cast: Cast, lapse: Lapse, kind: str, t: int) -> Picture:
         edge = theme.PANEL if box.width > 7 else None
         picture["flow", kind, index] = replace(box, fill=theme.TRANSIT, stroke=edge, stroke_width=3, z=z)
     for index, box in enumerate(lapse.uncovered(kind, t)):
-        numbers = [cast.number(unit) for unit in cast.major(lapse.landing_in(kind, box))]
+        numbers = [cast.number(unit) for unit in cast.major(lapse.landing_in(kind, box, t))]
         ranges = ", ".join(number_ranges(number for number in numbers if number is not None))
         options = ["the layers take turns"] if None in numbers else [ranges]
         if text := first_fitting(options, box.width - 8, Type.SMALL, bold=True):
