@@ -161,6 +161,27 @@ def test_copying_is_blamed_only_for_waits_that_it_explains(tmp_path, copy, blame
     assert ("mostly for the work around the copies" in captions) != blamed
 
 
+@pytest.mark.parametrize(
+    ("changes", "blamed"),
+    [
+        ({}, "still computing"),
+        ({"run a": {"dur": 1}}, "copying"),
+        ({"step": {"t": 60, "dur": 90}}, "the work between layers"),
+        ({"run a": {"dur": 1}, "step": {"t": 60, "dur": 90}}, "the work between layers"),
+    ],
+)
+def test_the_verdict_blames_its_longest_bar(tmp_path, changes, blamed):
+    assert f"back most was {blamed}" in captions_of(by_hand.read(tmp_path, changes))
+
+
+@pytest.mark.parametrize(("between", "where"), [(1, None), (5, "beside"), (40, "inside")])
+def test_time_between_layers_is_explained_where_it_matters(tmp_path, between, where):
+    changes = {"step": {"t": 100 - between, "dur": 40 + between}}
+    picture = time_split(Cast(by_hand.read(tmp_path, changes).run()), 1)
+    bar, gloss = picture["split", "Between layers"], picture.get(("split", "Between layers", "gloss"))
+    assert (gloss and ("inside" if gloss.x < bar.right else "beside")) == where
+
+
 @pytest.mark.parametrize(("name", "apart"), [("on_demand", False), ("prefetched", True)])
 def test_copies_made_ahead_are_not_listed_as_parts_of_the_waiting(recording, name, apart):
     picture = time_split(Cast(tracereel.read(recording(name)).run()), 1)

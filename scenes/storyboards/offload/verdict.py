@@ -1,6 +1,7 @@
 """The last chapter: what the run cost, and what held it back."""
 
 from collections import Counter
+from typing import Literal
 
 from scenes.storyboards.offload.cast import Cast
 from scenes.storyboards.offload.shots import Part, Script
@@ -8,6 +9,7 @@ from scenes.storyboards.words import ENDINGS
 from simulator.trace.quantities import counted, format_bytes, format_share
 from simulator.trace.replay import Totals
 
+_Cost = Literal["computing", "loading", "between layers"]
 _CLEAR_LEAD = 1.25  # how many times longer one source of copies must take to be singled out
 
 
@@ -46,22 +48,32 @@ def _price(cast: Cast, script: Script) -> None:
 
 def _bottleneck(cast: Cast) -> str:
     summary = cast.summary
-    copy_bound = _is_copy_bound(cast, summary.totals)
-    computing = "computing, which includes reading the mapped files" if cast.maps else "computing, not copying"
+    cost, later = _main_cost(cast, summary.totals), _main_cost(cast, summary.later)
     # Warming up must not decide what the lesson blames.
-    if summary.starts_slowly and _is_copy_bound(cast, summary.later) != copy_bound:
-        later_cost = computing if copy_bound else _copying(cast, summary.later)
-        return f"After the first {summary.step_noun}, the main cost was {later_cost}."
-    if copy_bound:
-        return f"What held this run back most was {_copying(cast, summary.totals)}."
-    if cast.maps:
-        return f"Most of the time went to {computing}."
-    return f"What held this run back most was still {computing}."
+    if summary.starts_slowly and later != cost:
+        return f"After the first {summary.step_noun}, the main cost was {_in_words(cast, summary.later, later)}."
+    words = _in_words(cast, summary.totals, cost)
+    if cost == "computing" and cast.maps:
+        return f"The main cost was {words}."
+    return f"What held this run back most was {'still ' * (cost == 'computing')}{words}."
 
 
-def _is_copy_bound(cast: Cast, totals: Totals) -> bool:
+def _main_cost(cast: Cast, totals: Totals) -> _Cost:
     copying = totals.copying_into(cast.tiers["gpu"].name) * cast.prefetches
-    return max(totals.waiting, copying) > totals.computing and bool(totals.routes)
+    costs: dict[_Cost, int] = {
+        "computing": totals.computing,
+        "loading": max(totals.waiting, copying) * bool(totals.routes),
+        "between layers": totals.between_layers,
+    }
+    return max(costs, key=costs.__getitem__)
+
+
+def _in_words(cast: Cast, totals: Totals, cost: _Cost) -> str:
+    if cost == "loading":
+        return _copying(cast, totals)
+    if cost == "between layers":
+        return "the work between layers"
+    return "computing, which includes reading the mapped files" if cast.maps else "computing, not copying"
 
 
 def _waits_mostly_for_other_work(totals: Totals) -> bool:

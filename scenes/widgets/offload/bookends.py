@@ -16,7 +16,8 @@ from simulator.trace.quantities import format_bytes, format_share, format_time
 _MODEL_TOP, _GPU_TOP, _BAR_HEIGHT = 290, 540, 150
 _SPLIT_TOP, _SPLIT_HEIGHT, _SPLIT_PITCH = 530, 50, 66
 _NOTICEABLE = 0.05  # of the waiting: with less unexplained, its parts add up to the eye
-_OTHER_WAITING = "Other waiting"
+_WORTH_EXPLAINING = 0.1  # of the time
+_OTHER_WAITING, _BETWEEN = "Other waiting", "Between layers"
 
 
 def _opening_scale(cast: Cast) -> float:
@@ -112,7 +113,7 @@ def time_split(cast: Cast, progress: float) -> Picture:
     unexplained = totals.waiting - sum(time for _, time in routes)
     if routes and not cast.prefetches and unexplained > _NOTICEABLE * totals.waiting:
         parts.append((_OTHER_WAITING, unexplained, theme.WAITING))
-    between = ("Between layers", rest, theme.OUTLINE)
+    between = (_BETWEEN, rest, theme.OUTLINE)
     # Copies made ahead are no part of the waiting, and can take far longer.
     rows += [between, *parts] if cast.prefetches else [*parts, between]
     end_to_end = not cast.prefetches and totals.copying <= totals.waiting
@@ -135,7 +136,18 @@ def time_split(cast: Cast, progress: float) -> Picture:
             picture["split", name] = box
         picture["split", name, "name"] = Label(name, MARGIN + 24 * is_part, box.centre[1], size, tone)
         picture["split", name, "value"] = Label(value, box.right + 18, box.centre[1], size, tone, bold=not is_part)
+        if name == _BETWEEN and time >= _WORTH_EXPLAINING * totals.stepping:
+            gloss = _between_gloss(replace(box, width=time * scale), width_of(value, size, bold=True))
+            picture |= faded({("split", name, "gloss"): gloss}, max(0, 4 * progress - 3))  # Once the bar has grown.
         y += _SPLIT_PITCH - 18 * is_part
         # Copies that do not overlap are the parts of the wait, so they stand end to end beneath it.
         offset += box.width if is_part and end_to_end else 0
     return picture
+
+
+def _between_gloss(bar: Box, figure_width: float) -> Label:
+    """After the bar's figure, or inside a bar that is too long for that."""
+    text, left = "bookkeeping, and code outside the layers", bar.right + figure_width + 54
+    if left + width_of(text, Type.LABEL) <= RIGHT:
+        return Label(text, left, bar.centre[1], Type.LABEL, theme.MUTED)
+    return Label(text, bar.x + 18, bar.centre[1], Type.LABEL)
