@@ -13,6 +13,7 @@ from scenes.storyboards.offload.shots import Part
 from scenes.widgets import theme
 from scenes.widgets.offload import floor
 from scenes.widgets.offload.lapse import Lapse
+from scenes.widgets.offload.traffic import copy_in_flight
 from scenes.widgets.shapes import Box
 from simulator.sizes import parse_size
 from simulator.trace.events import Compute, Evict, File, Step, Transfer, Wait
@@ -306,6 +307,23 @@ def test_a_time_lapse_never_names_a_kept_layer_as_landing_elsewhere(recording):
         assert not landing & kept
         beside_kept.append(bool(landing and kept))
     assert any(beside_kept)
+
+
+def test_a_time_lapse_names_no_layer_on_a_stretch_too_narrow_for_it(recording):
+    stage = Offload(tracereel.read(recording("farthest")).run()).stage
+    copy = next(t for t in stage.cast.streams if t.dst == "gpu" and stage.cast.is_major(t.unit))
+    lapse, place = Lapse(stage.cast, stage.floor, copy.t, copy.end), stage.floor.at("gpu", copy.offset, copy.bytes)
+    assert lapse.landing_in("gpu", place, copy.t) == [copy.unit]
+    assert lapse.landing_in("gpu", dataclasses.replace(place, width=place.width / 2), copy.t) == []
+
+
+def test_a_layer_that_straddles_files_is_marked_in_each_when_it_is_copied(recording):
+    run = tracereel.read(recording("no_cpu")).run()
+    stage, files = Offload(run).stage, Counter(unit for file in run.select(File) for unit in file.units)
+    copy = next(t for t in stage.cast.streams if files[t.unit] > 1)
+    picture = copy_in_flight(stage.cast, stage.floor, Replay(run).at(copy.t), copy)
+    marked = [box.width / stage.floor.scale for key, box in picture.items() if key[0] == "source"]
+    assert marked == pytest.approx([file.units[copy.unit] for file in run.select(File) if copy.unit in file.units])
 
 
 def test_a_time_lapse_within_a_pass_shows_the_cached_layers_that_outlast_it(recording):

@@ -46,16 +46,13 @@ class Floor:
         self.shelves = {kind: [self._memory_shelf(kind, staying[kind])] for kind in memory}
         if "disk" in cast.tiers:
             self.shelves["disk"] = self._file_shelves(files)
-        # A unit that straddles two files is copied from its larger part.
-        self._seats = {
-            kind: {
-                s.unit: s for s in sorted((s for f in shelves for g in f.groups for s in g), key=lambda s: s.box.width)
-            }
-            for kind, shelves in self.shelves.items()
-        }
+        self._pieces: dict[str, dict[str, list[Box]]] = {kind: {} for kind in self.shelves}
+        for kind, shelves in self.shelves.items():
+            for piece in (piece for shelf in shelves for group in shelf.groups for piece in group):
+                self._pieces[kind].setdefault(piece.unit, []).append(piece.box)
 
     def slot(self, kind: str, size: int) -> Box:
-        x = max((seat.box.right for seat in self._seats[kind].values()), default=LEFT)
+        x = max((boxes[-1].right for boxes in self._pieces[kind].values()), default=LEFT)
         return Box(x, ROW_TOPS[kind], size * self.scale, BLOCK_HEIGHT)
 
     def at(self, kind: str, offset: int, size: int) -> Box:
@@ -65,15 +62,19 @@ class Floor:
         """Units that are only passing through: at their recorded addresses, or else side by side in the slot."""
         x, seats = self.slot(kind, 0).x, []
         for unit, holding in state.held[self._cast.tiers[kind].name].items():
-            if unit not in self._seats[kind]:
+            if unit not in self._pieces[kind]:
                 box = self.at(kind, holding.offset or 0, holding.bytes)
                 seats.append(Seat(unit, replace(box, x=x) if holding.offset is None else box))
                 x = seats[-1].box.right
         return seats
 
+    def pieces(self, state: State, kind: str, unit: str) -> list[Box]:
+        """More than one if the unit straddles files."""
+        found = self._pieces[kind].get(unit) or [s.box for s in self.passing(state, kind) if s.unit == unit]
+        return found or [self.slot(kind, self._cast.size(unit))]
+
     def box(self, state: State, kind: str, unit: str) -> Box:
-        found = self._seats[kind].get(unit) or next((s for s in self.passing(state, kind) if s.unit == unit), None)
-        return found.box if found else self.slot(kind, self._cast.size(unit))
+        return max(self.pieces(state, kind, unit), key=lambda box: box.width)
 
     def cuts_a_group(self, box: Box) -> bool:
         """Whether a side of `box` falls within a block of several layers."""

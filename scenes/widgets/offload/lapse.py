@@ -45,13 +45,10 @@ class Lapse:
         return max(stretches, key=lambda box: box.width, default=None)
 
     def landing_in(self, kind: str, box: Box, t: int) -> list[str]:
-        """Without the units that are shown in the cache at `t`, which would seem to be on the GPU twice."""
+        """The units that land wholly in `box`, without those that are shown elsewhere in the cache at `t`."""
         kept = self.kept(t) if kind == "gpu" else frozenset()
-        return [
-            unit
-            for unit, at in self._landings[kind]
-            if unit not in kept and min(at.right, box.right) - max(at.x, box.x) > 0.5
-        ]
+        inside = (unit for unit, at in self._landings[kind] if at.x > box.x - 0.5 and at.right < box.right + 0.5)
+        return [unit for unit in inside if unit not in kept]
 
     def _staying(self, t: int | None) -> list[Transfer]:
         return [copy for copy, dropped in self._stays if t is None or copy.end <= t < dropped]

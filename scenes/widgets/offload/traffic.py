@@ -25,10 +25,11 @@ def copy_in_flight(cast: Cast, floor: Floor, state: State, transfer: Transfer) -
     """A second block leaves the source, which stays. It arrives when the trace says the copy is usable."""
     unit, progress = transfer.unit, ease((state.t - transfer.t) / transfer.dur)
     source, target = (floor.box(state, cast.kind(tier), unit) for tier in (transfer.src, transfer.dst))
+    marks = _source_marks(floor, ("source", unit, transfer.src), floor.pieces(state, cast.kind(transfer.src), unit))
     if isinstance(transfer, Map):  # No bytes travel, so no block does.
         route = Line(_route(source, target, BLOCK_HEIGHT / 2), theme.TRANSIT, 2.5, dash_offset=0, arrow=True, z=2)
         return {
-            **_source_marks(floor, ("source", unit, transfer.src), [source]),
+            **marks,
             ("route", unit, transfer.dst): route,
             ("flying", transfer.dst, (unit,)): ring(target, theme.TRANSIT),
         }
@@ -36,7 +37,7 @@ def copy_in_flight(cast: Cast, floor: Floor, state: State, transfer: Transfer) -
     width = source.width + (target.width - source.width) * progress
     flying = Seat(unit, Box(x - width / 2, y - BLOCK_HEIGHT / 2, width, BLOCK_HEIGHT))
     return {
-        **_source_marks(floor, ("source", unit, transfer.src), [source]),
+        **marks,
         ("target", unit, transfer.dst): ring(target, theme.TRANSIT, 2),
         ("route", unit, transfer.dst): Line(
             _route(source, target, BLOCK_HEIGHT / 2), theme.TRANSIT, 2.5, arrow=True, z=2
@@ -88,7 +89,7 @@ def flow(cast: Cast, floor: Floor, state: State, lapse: Lapse, now: int, elapsed
         if cast.is_major(unit):
             at_home = src == "disk" or cast.homes.get(unit) == src
             sources, targets = streams.setdefault((src, dst, at_home), ([], []))
-            sources.append(floor.box(state, src, unit))
+            sources += floor.pieces(state, src, unit)
             placing = transfers[0].reason == "place"
             slotted = dst in inlets and ((cast.caches and dst == "gpu") or not placing)
             targets.append(inlets[dst] if slotted else floor.box(state, dst, unit))
