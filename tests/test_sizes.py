@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from simulator.sizes import parse_size
-from simulator.trace.quantities import format_at_least, format_bytes
+from simulator.trace.quantities import format_at_least, format_bytes, format_difference
 from tracereel import TracereelError
 
 
@@ -51,3 +51,16 @@ def test_a_suggested_budget_is_enough_and_not_much_more(size):
 )
 def test_sizes_are_shown_in_decimal_units(size, text):
     assert format_bytes(size) == text
+
+
+@pytest.mark.parametrize(
+    ("larger", "smaller", "difference"),
+    [
+        ("26.6MB", "13MB", "14 MB"),
+        ("18.6MB", "13MB", "5.6 MB"),
+        ("26.3MB", "26MB", "300 kB"),
+        ("1.24GB", "1GB", "240 MB"),
+    ],
+)
+def test_a_difference_is_rounded_like_the_size_that_it_is_taken_from(larger, smaller, difference):
+    assert format_difference(*(parse_size(size, "size").of(0) for size in (larger, smaller))) == difference

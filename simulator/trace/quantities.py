@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 _BYTE_UNITS = (("TB", 10**12), ("GB", 10**9), ("MB", 10**6), ("kB", 10**3))
 _TIME_UNITS = (("s", 10**9), ("ms", 10**6), ("µs", 10**3))
+_WHOLE_FROM = 19.95  # smaller figures get a decimal
 
 
 def _in_units(value: float, units: Sequence[tuple[str, int]], smallest: str) -> tuple[str, int]:
@@ -12,12 +13,20 @@ def _in_units(value: float, units: Sequence[tuple[str, int]], smallest: str) -> 
 
 
 def _digits(value: float) -> str:
-    return f"{value:,.0f}" if value >= 19.95 else f"{value:.1f}".removesuffix(".0")
+    return f"{value:,.0f}" if value >= _WHOLE_FROM else f"{value:.1f}".removesuffix(".0")
 
 
 def format_bytes(count: float) -> str:
     name, size = _in_units(count, _BYTE_UNITS, "B")
     return f"{_digits(count / size)} {name}"
+
+
+def format_difference(larger: int, smaller: int) -> str:
+    """No finer than `larger` is written in the same unit, or 27 MB less 13 MB would read 13.6 MB."""
+    name, size = _in_units(larger, _BYTE_UNITS, "B")
+    if larger / size >= _WHOLE_FROM and larger - smaller >= size:
+        return f"{(larger - smaller) / size:,.0f} {name}"
+    return format_bytes(larger - smaller)
 
 
 def format_at_least(count: int) -> str:

@@ -174,12 +174,27 @@ def test_the_verdict_blames_its_longest_bar(tmp_path, changes, blamed):
     assert f"back most was {blamed}" in captions_of(by_hand.read(tmp_path, changes))
 
 
-@pytest.mark.parametrize(("between", "where"), [(1, None), (5, "beside"), (40, "inside")])
-def test_time_between_layers_is_explained_where_it_matters(tmp_path, between, where):
-    changes = {"step": {"t": 100 - between, "dur": 40 + between}}
+@pytest.mark.parametrize(
+    ("name", "between", "waited", "where"),
+    [
+        ("Between layers", 1, 20, None),
+        ("Between layers", 5, 20, "after"),
+        ("Between layers", 40, 20, "on"),
+        ("Other waiting", 0, 22, None),
+        ("Other waiting", 0, 29, "before"),
+        ("Other waiting", 0, 70, "on"),
+    ],
+)
+def test_the_vaguer_bars_are_explained_where_they_matter(tmp_path, name, between, waited, where):
+    start = 120 - waited
+    changes = {
+        "run a": {"t": start},
+        "wait": {"t": start + 10, "dur": waited},
+        "step": {"t": start - between, "dur": 20 + waited + between},
+    }
     picture = time_split(Cast(by_hand.read(tmp_path, changes).run()), 1)
-    bar, gloss = picture["split", "Between layers"], picture.get(("split", "Between layers", "gloss"))
-    assert (gloss and ("inside" if gloss.x < bar.right else "beside")) == where
+    bar, gloss = picture["split", name], picture.get(("split", name, "gloss"))
+    assert (gloss and ("before" if gloss.x < bar.x else "on" if gloss.x < bar.right else "after")) == where
 
 
 @pytest.mark.parametrize(("name", "apart"), [("on_demand", False), ("prefetched", True)])

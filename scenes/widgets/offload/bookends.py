@@ -11,13 +11,14 @@ from scenes.widgets.offload.seats import grouped, seat
 from scenes.widgets.shapes import Box, Label, Line, Picture, ease, faded, hatched, staggered
 from scenes.widgets.theme import LEFT, MARGIN, RIGHT, Type
 from scenes.widgets.typesetting import width_of
-from simulator.trace.quantities import format_bytes, format_share, format_time
+from simulator.trace.quantities import format_bytes, format_difference, format_share, format_time
 
 _MODEL_TOP, _GPU_TOP, _BAR_HEIGHT = 290, 540, 150
 _SPLIT_TOP, _SPLIT_HEIGHT, _SPLIT_PITCH = 530, 50, 66
 _NOTICEABLE = 0.05  # of the waiting: with less unexplained, its parts add up to the eye
 _WORTH_EXPLAINING = 0.1  # of the time
 _OTHER_WAITING, _BETWEEN = "Other waiting", "Between layers"
+_GLOSSES = {_OTHER_WAITING: "set-up work, with no bytes moving", _BETWEEN: "bookkeeping, and code outside the layers"}
 
 
 def _opening_scale(cast: Cast) -> float:
@@ -54,7 +55,7 @@ def gpu_bar(cast: Cast) -> Picture:
     picture["room",] = Box(LEFT, _GPU_TOP, width, _BAR_HEIGHT, theme.PANEL, theme.MUTED, 3, radius=10)
     if capacity is not None and capacity < size:
         x, y = LEFT + width, _MODEL_TOP + _BAR_HEIGHT + 26
-        text = f"{format_bytes(size - capacity)} too much"
+        text = f"{format_difference(size, capacity)} too much"
         half = width_of(text, Type.TITLE, bold=True) / 2
         picture |= {
             ("limit",): Line(((x, _GPU_TOP), (x, _MODEL_TOP - 36)), theme.TEXT, 3, dash_offset=0, z=4),
@@ -136,18 +137,23 @@ def time_split(cast: Cast, progress: float) -> Picture:
             picture["split", name] = box
         picture["split", name, "name"] = Label(name, MARGIN + 24 * is_part, box.centre[1], size, tone)
         picture["split", name, "value"] = Label(value, box.right + 18, box.centre[1], size, tone, bold=not is_part)
-        if name == _BETWEEN and time >= _WORTH_EXPLAINING * totals.stepping:
-            gloss = _between_gloss(replace(box, width=time * scale), width_of(value, size, bold=True))
-            picture |= faded({("split", name, "gloss"): gloss}, max(0, 4 * progress - 3))  # Once the bar has grown.
+        if name in _GLOSSES and time >= _WORTH_EXPLAINING * totals.stepping:
+            gloss = _gloss(name, replace(box, width=time * scale), width_of(value, size, bold=not is_part))
+            picture |= faded(gloss, max(0, 4 * progress - 3))  # Once the bar has grown.
         y += _SPLIT_PITCH - 18 * is_part
         # Copies that do not overlap are the parts of the wait, so they stand end to end beneath it.
         offset += box.width if is_part and end_to_end else 0
     return picture
 
 
-def _between_gloss(bar: Box, figure_width: float) -> Label:
-    """After the bar's figure, or inside a bar that is too long for that."""
-    text, left = "bookkeeping, and code outside the layers", bar.right + figure_width + 54
-    if left + width_of(text, Type.LABEL) <= RIGHT:
-        return Label(text, left, bar.centre[1], Type.LABEL, theme.MUTED)
-    return Label(text, bar.x + 18, bar.centre[1], Type.LABEL)
+def _gloss(name: str, bar: Box, figure_width: float) -> Picture:
+    """After the bar's figure if there is room, or else before the bar, or on it."""
+    text, key = _GLOSSES[name], ("split", name, "gloss")
+    width, left = width_of(text, Type.LABEL), bar.right + figure_width + 54
+    picture: Picture = {}
+    if left + width > RIGHT:
+        left = bar.x - 18 - width
+    if left < LEFT:
+        left = bar.x + 18
+        picture[*key, "backing"] = replace(bar, x=left - 10, width=width + 20, fill=theme.PANEL, radius=0, z=4)
+    return picture | {key: Label(text, left, bar.centre[1], Type.LABEL, theme.MUTED)}
