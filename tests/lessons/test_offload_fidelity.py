@@ -331,7 +331,7 @@ def test_a_time_lapse_within_a_pass_shows_the_cached_layers_that_outlast_it(reco
     stage, step = Offload(run).stage, run.select(Step)[0]
     *_, arrived, last = [t for t in stage.cast.streams if t.dst == "gpu" and t.end < step.end]
     lapse = Lapse(stage.cast, stage.floor, arrived.end, last.end)
-    assert lapse.kept(arrived.end) >= {arrived.unit}
+    assert lapse.kept("gpu", arrived.end) >= {arrived.unit}
 
 
 @pytest.mark.slow

@@ -23,9 +23,9 @@ class Lapse:
             if copy.reason != "place":
                 self._landings[cast.kind(copy.dst)][copy.unit, self._landing(copy)] = None
 
-    def kept(self, t: int) -> frozenset[str]:
+    def kept(self, kind: str, t: int) -> frozenset[str]:
         """The units in the cache at `t` that stay long enough to be shown."""
-        return frozenset(copy.unit for copy in self._staying(t))
+        return frozenset(copy.unit for copy in self._staying(kind, t))
 
     def busy(self, kind: str) -> list[Box]:
         """The stretches of a row that copies land in."""
@@ -34,7 +34,7 @@ class Lapse:
     def uncovered(self, kind: str, t: int | None = None) -> list[Box]:
         """The busy stretches that no kept layer covers at `t`, or ever."""
         boxes = self.busy(kind)
-        for kept in (self._landing(copy) for copy in self._staying(t) if kind == "gpu" and copy.offset is not None):
+        for kept in (self._landing(copy) for copy in self._staying(kind, t) if copy.offset is not None):
             sides = [side for b in boxes for side in ((b.x, min(b.right, kept.x)), (max(b.x, kept.right), b.right))]
             boxes = [replace(kept, x=left, width=right - left) for left, right in sides if right - left > 1]
         return boxes
@@ -46,11 +46,13 @@ class Lapse:
 
     def landing_in(self, kind: str, box: Box, t: int) -> list[str]:
         """The units that land wholly in `box`, without those that are shown elsewhere in the cache at `t`."""
-        kept = self.kept(t) if kind == "gpu" else frozenset()
+        kept = self.kept(kind, t)
         inside = (unit for unit, at in self._landings[kind] if at.x > box.x - 0.5 and at.right < box.right + 0.5)
         return [unit for unit in inside if unit not in kept]
 
-    def _staying(self, t: int | None) -> list[Transfer]:
+    def _staying(self, kind: str, t: int | None) -> list[Transfer]:
+        if kind != "gpu":  # No other tier is a cache.
+            return []
         return [copy for copy, dropped in self._stays if t is None or copy.end <= t < dropped]
 
     def _landing(self, copy: Transfer) -> Box:

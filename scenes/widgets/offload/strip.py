@@ -39,7 +39,7 @@ class Strip:
         }
 
     def draw(self, state: State, spotlight: frozenset[str], lapse: Lapse | None) -> Picture:
-        kept = lapse.kept(state.t) if lapse else frozenset()
+        kept = lapse.kept("gpu", state.t) if lapse else frozenset()
         picture = row_title("model", "Model", "layers, in order", TOP + HEIGHT / 2)
         for index, cell in enumerate(self.cells):
             drawn = self._cell(index, cell, cell.box, state, lapse is not None, kept)

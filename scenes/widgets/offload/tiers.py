@@ -24,7 +24,7 @@ def tier_row(cast: Cast, floor: Floor, kind: str, state: State, shot: Shot, laps
     passing = floor.passing(state, kind)
     racing = lapse is not None
     if lapse:
-        kept = lapse.kept(state.t) if kind == "gpu" else frozenset()
+        kept = lapse.kept(kind, state.t)
         passing = [seat for seat in passing if seat.unit in kept]
     swapping = racing and kind != "disk" and tier.peak_bytes > tier.placed_bytes
     usage = f"≤ {format_bytes(tier.peak_bytes)}" if swapping else _usage(cast, kind, state.used[tier.name])
