@@ -54,6 +54,10 @@ def test_under_torch_compile_it_runs_as_it_does_without(compiled):
     assert all(torch.equal(run(X), expected) for _ in range(3))
 
 
+def trace(net, inputs):
+    return torch.jit.trace(net, inputs)
+
+
 def script(net, _):
     return torch.jit.script(net)
 
@@ -66,7 +70,10 @@ def trace_with_fx(net, inputs):
     return make_fx(net)(*inputs)
 
 
-@pytest.mark.parametrize("capture", [torch.jit.trace, torch.export.export, script, script_a_layer, trace_with_fx])
+TORCHSCRIPT = [trace, script, script_a_layer] if hasattr(torch.jit, "script") else []  # Newer torch has dropped it.
+
+
+@pytest.mark.parametrize("capture", [torch.export.export, trace_with_fx, *TORCHSCRIPT])
 def test_tracing_and_exporting_are_refused_and_harm_nothing(capture):
     net = offloaded()
     with pytest.raises(TracereelError, match="traced or exported"):
