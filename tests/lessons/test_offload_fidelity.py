@@ -20,7 +20,7 @@ from simulator.trace.events import Compute, Evict, File, Step, Transfer, Wait
 from simulator.trace.quantities import format_bytes, format_share
 from simulator.trace.replay import Replay
 from tests.lessons.screen import moments
-from tests.recordings import OFFLOADS, cases
+from tests.recordings import OFFLOADS, ROOT, cases
 
 pytestmark = pytest.mark.usefixtures("manim_config")
 
@@ -307,6 +307,15 @@ def test_a_time_lapse_never_names_a_kept_layer_as_landing_elsewhere(recording):
         assert not landing & kept
         beside_kept.append(bool(landing and kept))
     assert any(beside_kept)
+
+
+def test_a_time_lapse_names_the_staging_slot_once_if_its_layers_do_not_fit():
+    run = tracereel.read(ROOT / "assets" / "offload.jsonl").run()
+    run.events = [e for e in run.events if not (isinstance(e, Transfer) and e.unit.endswith((".7", ".9")))]
+    stage = Offload(run).stage
+    (beat,) = [beat for beat in stage.storyboard.beats if "adds up each" in beat.caption]
+    picture = stage.draw(beat, beat.seconds / 2)
+    assert [shape.text for key, shape in picture.items() if key[1:2] == ("cpu",) and key[-1] == "label"] == ["slot"]
 
 
 def test_a_time_lapse_names_no_layer_on_a_stretch_too_narrow_for_it(recording):

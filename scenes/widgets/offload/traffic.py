@@ -118,7 +118,10 @@ def busy_slot(cast: Cast, lapse: Lapse, kind: str, t: int) -> Picture:
         numbers = [cast.number(unit) for unit in cast.major(lapse.landing_in(kind, box, t))]
         ranges = ", ".join(number_ranges(number for number in numbers if number is not None))
         options = ["the layers take turns"] if None in numbers else [ranges]
-        if text := first_fitting(options, box.width - 8, Type.SMALL, bold=True):
+        text = first_fitting(options, box.width - 8, Type.SMALL, bold=True)
+        if not text and kind == "cpu" and cast.tiers[kind].slot_bytes:
+            text = first_fitting(["slot"], box.width - 16, Type.SMALL)  # A narrower one is named from the side.
+        if text:
             picture["flow", kind, index, "label"] = Label(text, *box.centre, color=theme.INK, align=0.5, bold=True)
     return picture
 
