@@ -124,15 +124,38 @@ def t5_cut_short(path):
     path.write_bytes(b"".join(path.read_bytes().splitlines(keepends=True)[:-8]))
 
 
-def captioner(path):
-    """A short image tower, and a projector that runs once but is no part of it."""
+def _llava(path):
     small = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
     vision = CLIPVisionConfig(**small, image_size=32, patch_size=16)
     config = LlavaConfig(vision_config=vision, text_config=llama_config(layers=12, width=32), image_token_id=250)
-    folder = save_model(path.parent / "llava", config, AutoModelForImageTextToText)
+    return save_model(path.parent / "llava", config, AutoModelForImageTextToText)
+
+
+def captioner(path):
+    """A short image tower, and a projector that runs once but is no part of it."""
     inputs = {"input_ids": torch.tensor([[250] * 4 + [70]]), "pixel_values": torch.ones(1, 3, 32, 32)}
     with tracereel.record(path):
-        tracereel.load(folder).generate(**inputs, max_new_tokens=3, min_new_tokens=3)
+        tracereel.load(_llava(path)).generate(**inputs, max_new_tokens=3, min_new_tokens=3)
+
+
+def no_image(path):
+    """The image tower never runs."""
+    with tracereel.record(path):
+        generate(tracereel.load(_llava(path)), 3)
+
+
+def routed(path, routes, **options):
+    """Eight layers, of which half fit. Each call runs the layers on its route."""
+    net = torch.nn.ModuleList(torch.nn.Linear(WIDTH, WIDTH) for _ in range(8))
+    net.forward = lambda x, route: torch.nn.Sequential(*(net[index] for index in route))(x)
+    with tracereel.record(path), torch.no_grad():
+        tracereel.offload(net, **{"gpu": "50%"} | options)
+        for route in routes:
+            net(torch.ones(WIDTH), route)
+
+
+def rerouted(path):
+    routed(path, [[0, 4, 5], [1, 3, 5, 7], [6, 7]], policy="farthest")
 
 
 def wide_names(path):
@@ -247,6 +270,8 @@ OFFLOADS = {
         killed,
         awkward_module,
         captioner,
+        no_image,
+        rerouted,
         t5_cut_short,
         wide_names,
         accelerate,
@@ -290,6 +315,7 @@ TABLES = {
 RECORDINGS = OFFLOADS | LOADERS | PIPELINES | TABLES
 _LARGE = {
     "captioner",
+    "no_image",
     "wide_names",
     "smollm2",
     "deep",

@@ -51,10 +51,14 @@ def captions_of(trace):
         ("loaded_earlier", ["loaded before the recording"], ["token", "skeleton"]),
         (
             "lru",
-            ["cache", "unused for the longest", "dropped before its next turn"],
+            ["cache", "unused for the longest", "dropped before its next turn", "began with a filled cache"],
             ["slot is kept", "simply dropped"],
         ),
-        ("farthest", ["farthest off", "keeps some layers", "A later token copies"], ["unused for"]),
+        (
+            "farthest",
+            ["just ran, so its next turn", "keeps some layers", "A later token copies"],
+            ["unused for", "guess"],
+        ),
         ("prefetched", ["already being copied", "Prefetch hid"], ["It has to wait"]),
         ("on_demand", ["It has to wait"], ["Prefetch", "cache", "spread through", "made ahead"]),
         ("awkward_module", ["originals of the weights lie in CPU RAM"], ["disk", "skeleton"]),
@@ -73,7 +77,8 @@ def captions_of(trace):
         pytest.param(
             "resnet", ["Layers 0, 1 and “head” fit", "an image goes", "called 4 times"], [], marks=pytest.mark.slow
         ),
-        ("captioner", ["an encoder reads its part of the input"], ["is done"]),
+        ("captioner", ["an encoder reads its part of the input", "every layer."], ["is done", "never needed"]),
+        ("no_image", ["the layers that it needs", "never needed"], ["every layer."]),
         ("killed", ["breaks off"], []),
         ("failed", ["failed before a whole pass"], ["price"]),
     ],

@@ -1,6 +1,7 @@
 """The layers, units and tiers of one run, as the lesson sees them."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
+from collections import Counter
 from collections.abc import Iterable
 
 from scenes.storyboards.offload.naming import Layer, Subject, labelled, subject
@@ -63,7 +64,8 @@ class Cast:
         self.homes = {unit: row for row, tier in self.tiers.items() for unit in tier.units}
         self.shared = [unit for unit, users in self.users.items() if len(users) > 1]
         self.first_pass_only = self._needed_only_at_first()
-        self.bytes_needed = self._bytes_needed()
+        self.brought_in = self._brought_in()
+        self.bytes_needed = [counts.total() for counts in self.brought_in]
         self.passes_differ = bool(self.first_pass_only) or len(set(self.bytes_needed)) > 1
         self.encoder = self._encoder()
         has_tower = self.reads_text and self.encoder and not self.answers
@@ -116,7 +118,8 @@ class Cast:
         return subject(spoken, passed_over=slivers)
 
     def computes_in(self, step: Step) -> list[Compute]:
-        return [compute for compute in self.computes if step.t <= compute.t < step.end]
+        first, last = (bisect_left(self.computes, t, key=lambda compute: compute.t) for t in (step.t, step.end))
+        return self.computes[first:last]
 
     def major_computes_in(self, step: Step) -> list[Compute]:
         return [compute for compute in self.computes_in(step) if any(map(self.is_major, compute.units))]
@@ -130,17 +133,17 @@ class Cast:
         later = {unit for compute in self.computes if compute.t >= step.end for unit in compute.units}
         return first - later
 
-    def _bytes_needed(self) -> list[int]:
-        """Brought in for each pass. Copies made ahead cross the passes' edges, so they count where they are used."""
+    def _brought_in(self) -> list[Counter[str]]:
+        """Each pass's bytes, by unit. Copies made ahead cross the passes' edges, so they count where they are used."""
         starts, fast = [step.t for step in self.steps], self.tiers["gpu"].name
-        needed, waiting = [0] * len(starts), dict[str, int]()
+        needed, waiting = [Counter[str]() for _ in starts], dict[str, int]()
         for event in self.run.events:
             if isinstance(event, Transfer) and event.dst == fast and event.reason != "place":
                 waiting[event.unit] = event.bytes
             elif isinstance(event, Compute):
-                arrived = sum(waiting.pop(unit, 0) for unit in event.units)
+                arrived = {unit: waiting.pop(unit) for unit in event.units if unit in waiting}
                 if (index := bisect_right(starts, event.t) - 1) >= 0 and event.t < self.steps[index].end:
-                    needed[index] += arrived
+                    needed[index].update(arrived)
         return needed
 
     def _encoder(self) -> list[Layer]:

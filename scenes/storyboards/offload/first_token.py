@@ -4,6 +4,7 @@ from collections import Counter
 from statistics import median
 
 from scenes.storyboards.clock import MOST_FLASHES_PER_SECOND, calm_slowdown, round_factor
+from scenes.storyboards.offload.caching import making_room
 from scenes.storyboards.offload.cast import Cast
 from scenes.storyboards.offload.naming import subject
 from scenes.storyboards.offload.shots import Part, Script
@@ -30,13 +31,16 @@ def first_token(cast: Cast, script: Script) -> None:
     tiers = Part.GPU | Part.CPU | Part.DISK
     if cast.summary.tokens:
         which = "the first" if cast.first_pass_only else "one"
-        caption = f"To write {which} token, a word or part of one, the input passes through every layer."
+        ran = {compute.module for compute in cast.computes_in(step)}
+        layers = "every layer" if all(layer.name in ran for layer in cast.layers) else "the layers that it needs"
+        caption = f"To write {which} token, a word or part of one, the input passes through {layers}."
         script.hold(caption, dimmed=tiers)
     else:
         script.hold(
             f"In one pass, {cast.input or 'the input'} goes through the layers in turn, and a result comes out.",
             dimmed=tiers,
         )
+    _never_needed(cast, script)
     script.parts |= Part.TIMELINE
 
     totals = Replay(cast.run).between(step.t, step.end)
@@ -74,6 +78,14 @@ def first_token(cast: Cast, script: Script) -> None:
         unit = max(again, key=cast.size)
         caption = f"The block that {cast.who([unit])} share was {cast.copied} {arrivals[unit]} times in that one pass."
         script.aside(caption.replace(" 2 times", " twice"), spotlight=frozenset([unit]))
+
+
+def _never_needed(cast: Cast, script: Script) -> None:
+    """As an image tower, if the input is only text."""
+    unused = frozenset(cast.run.units).difference(unit for compute in cast.computes for unit in compute.units)
+    if any(map(cast.is_major, unused)):
+        who = cast.who(unused)
+        script.aside(f"{sentence(who.text)} {who.verb('is', 'are')} never needed in this run.", spotlight=unused)
 
 
 def _not_used_yet(cast: Cast, step: Step) -> int:
@@ -179,12 +191,7 @@ def _lead_in(cast: Cast, script: Script, step: Step, visits: list[Visit], first:
         spotlight=frozenset(transfer.unit for transfer in first.transfers),
     )
     if victims and cast.caches:
-        who = cast.who((victim.unit for victim in victims), every_one=True)
-        later = {unit for compute in cast.computes if compute.t > stall for unit in compute.units}
-        is_done = all(victim.unit in cast.first_pass_only - later for victim in victims)
-        farthest = "no longer needed" if is_done else f"{who.verb('its', 'their')} next turn is farthest off"
-        why = "unused for the longest" if cast.policy == "lru" else farthest
-        caption = f"To make room, {who} {who.verb('is', 'are')} dropped: {why}. Nothing travels back."
+        caption = making_room(cast, victims)
         script.play(caption, first.start - 1, script.slowdown_for(first.start - 1, 0.3), lingering=1.8)
 
 

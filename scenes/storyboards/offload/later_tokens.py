@@ -1,5 +1,6 @@
 """The chapter in which all passes after the first go by as a time-lapse."""
 
+from scenes.storyboards.offload.caching import between_passes, has_head_start
 from scenes.storyboards.offload.cast import Cast
 from scenes.storyboards.offload.shots import Part, Script, steps_per_sum
 from scenes.storyboards.words import sentence
@@ -15,12 +16,14 @@ def _repetition(cast: Cast) -> str:
     each = format_bytes(sum(needed) / len(needed))
     if not any(needed):
         return f"No later {noun} needs a copy."
-    if not cast.caches:
-        amount = f"the same {each}" if len(set(needed)) == 1 else f"on average {each}"
-        return f"Every {'later ' * cast.passes_differ}{noun} brings in {amount} again."
-    if cast.policy == "lru" and min(needed) >= 0.9 * cast.summary.model_bytes:
-        return f"Each layer is dropped before its next turn, so every later {noun} copies {each}."
-    return f"The cache keeps some layers for their next turn. A later {noun} copies {each} on average."
+    if cast.caches:
+        alike = len(set(needed)) == 1
+        cost = f"every later {noun} copies {each}" if alike else f"a later {noun} copies {each} on average"
+        return between_passes(cast, cost)
+    first, second, *others = cast.brought_in
+    if second.keys() <= first.keys() and all(other == second for other in others):
+        return f"Every {'later ' * cast.passes_differ}{noun} brings in the same {each} again."
+    return f"What is brought in varies: {each} for a later {noun}, on average."
 
 
 def remaining_tokens(cast: Cast, script: Script) -> None:
@@ -31,12 +34,16 @@ def remaining_tokens(cast: Cast, script: Script) -> None:
     if cast.first_pass_only:
         _skipped(cast, script)
     script.axis = (first[0].t, max(end, first[0].t + 1))
-    calls = "" if cast.summary.tokens else f"The model is called {len(cast.steps):,} times. "
+    times = "twice" if len(cast.steps) == 2 else f"{len(cast.steps):,} times"
+    calls = "" if cast.summary.tokens else f"The model is called {times}. "
     each = steps_per_sum(len(cast.steps))
     sums = f"each {noun}’s times" if each == 1 else f"{counted(each, noun)} to a bar"
     caption = f"{calls}{_repetition(cast)} The chart now adds up {sums}."
     seconds = min(9.0, 3.0 + len(later))
     script.play(caption, end, script.slowdown_for(end, seconds), lapse=True)
+    if cast.caches and has_head_start(cast):
+        caption = f"The first {noun} needed fewer copies because it began with a filled cache."
+        script.aside(caption, dimmed=Part.STRIP | Part.GPU | Part.CPU | Part.DISK | Part.TEXT | Part.COUNTERS)
     _slow_first_reading(cast, script)
 
 

@@ -168,7 +168,10 @@ def _fill_cache(cast: Cast, script: Script, placements: list[Transfer], slot: Sl
         spotlit_slot=slot.tier,
     )
     if cached := [placement for placement in placements if placement.t >= slot.t]:
-        _place(script, "It starts with the first layers, as far as they fit.", cached, [])
+        units = {placement.unit for placement in cached}
+        # The layers are drawn as they ran, but the cache was filled as they are declared.
+        who = "the first layers, as far as they fit" if units.issuperset(cast.layers[0].units) else cast.who(units)
+        _place(script, f"It starts with {who}.", cached, [])
     victim = "least recently used" if cast.policy == "lru" else "whose next turn is farthest off"
     script.hold(f"To make room, the “{cast.policy}” policy drops the block {victim}.")
 

@@ -1,0 +1,50 @@
+"""What the captions say of a cache. A policy only predicts, so each claim is checked against what then happened."""
+
+from math import inf
+
+from scenes.storyboards.offload.cast import Cast
+from scenes.storyboards.words import sentence
+from simulator.trace.events import Evict
+from simulator.trace.replay import Replay
+
+_CLEARLY_MORE = 1.2
+
+
+def making_room(cast: Cast, evictions: list[Evict]) -> str:
+    victims, now = {eviction.unit for eviction in evictions}, evictions[0].t
+    who = cast.who(victims, every_one=True)
+    they, their = who.verb("it", "they"), who.verb("its", "their")
+    next_use = {unit: compute.t for compute in reversed(cast.computes) if compute.t >= now for unit in compute.units}
+    spared = Replay(cast.run).at(now - 1).held[evictions[0].tier].keys() - victims
+    latest = [compute for compute in cast.computes if compute.end <= now][-len(victims) :]
+    if cast.policy == "lru":
+        why = "unused for the longest"
+    elif victims <= cast.first_pass_only - next_use.keys():
+        why = "no longer needed"
+    elif any(next_use.get(unit, inf) > next_use.get(victim, inf) for unit in spared for victim in victims):
+        why = f"the policy guesses that {their} next turn is farthest off"
+    elif victims <= {unit for compute in latest for unit in compute.units}:
+        why = f"{they} just ran, so {their} next turn is farthest off"
+    else:
+        why = f"{their} next turn is farthest off"
+    return f"To make room, {who} {who.verb('is', 'are')} dropped: {why}. Nothing travels back."
+
+
+def between_passes(cast: Cast, cost: str) -> str:
+    kept = {unit for index in range(1, len(cast.steps)) for unit in _found_in_place(cast, index)}
+    if any(map(cast.is_major, kept)):
+        return f"The cache keeps some layers for their next turn. {sentence(cost)}."
+    return f"Each {'large ' * bool(kept)}layer is dropped before its next turn, so {cost}."
+
+
+def has_head_start(cast: Cast) -> bool:
+    """The first pass copied much less than any other, and what the cache was filled with accounts for that."""
+    first, *later = cast.bytes_needed
+    placed = _found_in_place(cast, 0).intersection(placement.unit for placement in cast.placements)
+    return _CLEARLY_MORE * first < min(later) <= first + sum(map(cast.size, placed))
+
+
+def _found_in_place(cast: Cast, index: int) -> set[str]:
+    """The units that a pass used, and for which it needed no copy."""
+    used = {unit for compute in cast.computes_in(cast.steps[index]) for unit in compute.units}
+    return used - cast.brought_in[index].keys()
