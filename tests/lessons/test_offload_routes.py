@@ -62,9 +62,12 @@ def test_the_same_bytes_come_again_only_if_they_are_the_same_layers(captions, ro
 
 @pytest.mark.parametrize(("routes", "filled"), [([ALL, ALL], True), ([[0, 4], ALL], False)])
 def test_a_cheap_first_pass_is_put_down_to_the_filled_cache_only_if_that_explains_it(captions, routes, filled):
-    assert ("began with a filled cache" in captions(routes, policy="lru")) == filled
+    assert ("loaded in advance" in captions(routes, policy="lru")) == filled
 
 
 def test_layers_that_never_run_are_named(captions):
-    assert "Layers 2 and 5–7 are never needed" in captions([[0, 1, 3], [4]])
-    assert "never needed" not in captions([ALL[:4], ALL[4:]])
+    some, every = captions([[0, 1, 3], [4]]), captions([ALL[:4], ALL[4:]])
+    for words in ("Layers 2 and 5–7 are never needed", "All other layers that run", "or are skipped"):
+        assert words in some
+        assert words not in every
+    assert "never needed" not in every

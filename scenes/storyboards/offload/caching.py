@@ -37,11 +37,12 @@ def between_passes(cast: Cast, cost: str) -> str:
     return f"Each {'large ' * bool(kept)}layer is dropped before its next turn, so {cost}."
 
 
-def has_head_start(cast: Cast) -> bool:
-    """The first pass copied much less than any other, and what the cache was filled with accounts for that."""
+def head_start(cast: Cast) -> int:
+    """The bytes that the first pass found in the cache, if they explain why it copied much less than any other."""
     first, *later = cast.bytes_needed
     placed = _found_in_place(cast, 0).intersection(placement.unit for placement in cast.placements)
-    return _CLEARLY_MORE * first < min(later) <= first + sum(map(cast.size, placed))
+    saved = sum(map(cast.size, placed))
+    return saved if _CLEARLY_MORE * first < min(later) <= first + saved else 0
 
 
 def _found_in_place(cast: Cast, index: int) -> set[str]:

@@ -64,6 +64,7 @@ class Cast:
         self.homes = {unit: row for row, tier in self.tiers.items() for unit in tier.units}
         self.shared = [unit for unit, users in self.users.items() if len(users) > 1]
         self.first_pass_only = self._needed_only_at_first()
+        self.never_needed = self._never_needed()
         self.brought_in = self._brought_in()
         self.bytes_needed = [counts.total() for counts in self.brought_in]
         self.passes_differ = bool(self.first_pass_only) or len(set(self.bytes_needed)) > 1
@@ -132,6 +133,11 @@ class Cast:
         first = {unit for compute in self.computes_in(step) for unit in compute.units}
         later = {unit for compute in self.computes if compute.t >= step.end for unit in compute.units}
         return first - later
+
+    def _never_needed(self) -> frozenset[str]:
+        """Units that no layer used, as an image tower's if the input is only text. Slivers alone do not count."""
+        unused = frozenset(self.run.units).difference(unit for compute in self.computes for unit in compute.units)
+        return unused if self.steps and any(map(self.is_major, unused)) else frozenset()
 
     def _brought_in(self) -> list[Counter[str]]:
         """Each pass's bytes, by unit. Copies made ahead cross the passes' edges, so they count where they are used."""

@@ -40,7 +40,10 @@ def first_token(cast: Cast, script: Script) -> None:
             f"In one pass, {cast.input or 'the input'} goes through the layers in turn, and a result comes out.",
             dimmed=tiers,
         )
-    _never_needed(cast, script)
+    if cast.never_needed:
+        who = cast.who(cast.never_needed)
+        caption = f"{sentence(who.text)} {who.verb('is', 'are')} never needed in this run."
+        script.aside(caption, spotlight=cast.never_needed)
     script.parts |= Part.TIMELINE
 
     totals = Replay(cast.run).between(step.t, step.end)
@@ -80,14 +83,6 @@ def first_token(cast: Cast, script: Script) -> None:
         script.aside(caption.replace(" 2 times", " twice"), spotlight=frozenset([unit]))
 
 
-def _never_needed(cast: Cast, script: Script) -> None:
-    """As an image tower, if the input is only text."""
-    unused = frozenset(cast.run.units).difference(unit for compute in cast.computes for unit in compute.units)
-    if any(map(cast.is_major, unused)):
-        who = cast.who(unused)
-        script.aside(f"{sentence(who.text)} {who.verb('is', 'are')} never needed in this run.", spotlight=unused)
-
-
 def _not_used_yet(cast: Cast, step: Step) -> int:
     """Bytes that arrived during the pass, after the last use that it made of them."""
     last_use = {unit: compute.t for compute in cast.computes_in(step) for unit in compute.units}
@@ -114,7 +109,7 @@ def _one_by_one(cast: Cast, script: Script, step: Step, visits: list[Visit], maj
             drops = any(
                 script.now <= e.t <= between[-1].end and cast.kind(e.tier) == "gpu" for e in cast.run.select(Evict)
             )
-            acts = ("drop, copy, run" if cast.caches else "copy, run, drop") if drops else "copy, run"
+            acts = ("make room, copy, run" if cast.caches else "copy, run, drop") if drops else "copy, run"
             caption = f"{sentence(who.text)} {who.verb('does', 'do')} the same: {acts}."
             _stretch(script, caption, between, between[-1].end, seconds=3.0)
         _residents(cast, script, visits, until=second.start)

@@ -131,6 +131,7 @@ def _fill_tier(cast: Cast, script: Script, kind: str) -> None:
             script.aside("They are spread through the model, so that others can be copied in while they run.")
     if slots:
         rest = "All other layers" if tier.units else "All the layers"
+        rest += " that run" * (not cast.never_needed.issubset(tier.units))
         caption = f"One {format_bytes(tier.slot_bytes)} slot is kept free. {rest} will take turns in it."
         if not tier.units and tier.slot_bytes == max(map(cast.size, cast.run.units)):
             caption = f"The largest block needs a slot of {format_bytes(tier.slot_bytes)}. {rest} take turns in it."

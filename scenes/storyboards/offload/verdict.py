@@ -26,7 +26,8 @@ def verdict(cast: Cast, script: Script) -> None:
     size, peak = format_bytes(summary.model_bytes), format_bytes(cast.tiers["gpu"].peak_bytes)
     if totals.loaded:
         _price(cast, script)
-        answer = f"That is offloading: the layers take turns, so a {size} model ran with at most {peak} {cast.on_fast}."
+        how = "the layers take turns" + " or are skipped" * bool(cast.never_needed)
+        answer = f"That is offloading: {how}, so a {size} model ran with at most {peak} {cast.on_fast}."
     else:
         computing = format_share(totals.computing / max(1, totals.stepping))
         script.hold(f"No layer waited for weights, and {computing} of the time went to computing.", motion=1.2)
