@@ -1,6 +1,6 @@
 """What is worth pointing out in one pass of an offload run."""
 
-from scenes.storyboards.offload.cast import Cast
+from scenes.storyboards.offload.cast import Cast, units_of
 from simulator.trace.events import Compute, Step, Transfer
 from simulator.trace.replay import Replay
 
@@ -53,6 +53,6 @@ def _last_uses(cast: Cast, before: Step) -> dict[str, int]:
 def _kept(cast: Cast, step: Step) -> set[str]:
     """The units that this step uses, with no copy since their last use before it."""
     last_use = _last_uses(cast, step)
-    used = {unit for compute in cast.computes_in(step) for unit in compute.units}
+    used = units_of(cast.computes_in(step))
     copied = {copy.unit for copy in _copies_in(cast) if last_use.get(copy.unit, 0) <= copy.t < step.end}
     return used.intersection(last_use) - copied

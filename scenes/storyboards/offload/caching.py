@@ -2,7 +2,7 @@
 
 from math import inf
 
-from scenes.storyboards.offload.cast import Cast
+from scenes.storyboards.offload.cast import Cast, units_of
 from scenes.storyboards.words import sentence
 from simulator.trace.events import Evict
 from simulator.trace.replay import Replay
@@ -23,14 +23,16 @@ def making_room(cast: Cast, evictions: list[Evict]) -> str:
         why = "no longer needed"
     elif any(next_use.get(unit, inf) > next_use.get(victim, inf) for unit in spared for victim in victims):
         why = f"the policy guesses that {their} next turn is farthest off"
-    elif victims <= {unit for compute in latest for unit in compute.units}:
+    elif victims <= units_of(latest):
         why = f"{they} just ran, so {their} next turn is farthest off"
     else:
         why = f"{their} next turn is farthest off"
     return f"To make room, {who} {who.verb('is', 'are')} dropped: {why}. Nothing travels back."
 
 
-def between_passes(cast: Cast, cost: str) -> str:
+def between_passes(cast: Cast, amount: str) -> str:
+    noun, alike = cast.summary.step_noun, len(set(cast.bytes_needed[1:])) == 1
+    cost = f"every later {noun} copies {amount}" if alike else f"a later {noun} copies {amount} on average"
     kept = {unit for index in range(1, len(cast.steps)) for unit in _found_in_place(cast, index)}
     if any(map(cast.is_major, kept)):
         return f"The cache keeps some layers for their next turn. {sentence(cost)}."
@@ -47,5 +49,4 @@ def head_start(cast: Cast) -> int:
 
 def _found_in_place(cast: Cast, index: int) -> set[str]:
     """The units that a pass used, and for which it needed no copy."""
-    used = {unit for compute in cast.computes_in(cast.steps[index]) for unit in compute.units}
-    return used - cast.brought_in[index].keys()
+    return units_of(cast.computes_in(cast.steps[index])) - cast.brought_in[index].keys()

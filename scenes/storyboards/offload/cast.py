@@ -19,6 +19,10 @@ _MINOR = 0.2
 _MOST_PASSED_OVER = 3
 
 
+def units_of(computes: Iterable[Compute]) -> set[str]:
+    return {unit for compute in computes for unit in compute.units}
+
+
 class Cast:
     def __init__(self, run: Run) -> None:
         self.run = run
@@ -130,13 +134,12 @@ class Cast:
         if len(self.steps) < 2:
             return set()
         step = self.steps[0]
-        first = {unit for compute in self.computes_in(step) for unit in compute.units}
-        later = {unit for compute in self.computes if compute.t >= step.end for unit in compute.units}
-        return first - later
+        later = (compute for compute in self.computes if compute.t >= step.end)
+        return units_of(self.computes_in(step)) - units_of(later)
 
     def _never_needed(self) -> frozenset[str]:
         """Units that no layer used, as an image tower's if the input is only text. Slivers alone do not count."""
-        unused = frozenset(self.run.units).difference(unit for compute in self.computes for unit in compute.units)
+        unused = frozenset(self.run.units) - units_of(self.computes)
         return unused if self.steps and any(map(self.is_major, unused)) else frozenset()
 
     def _brought_in(self) -> list[Counter[str]]:
@@ -166,7 +169,7 @@ class Cast:
         if not self.steps:
             return declared
         # A module that never runs, but whose weights others use, is only a name for them.
-        in_use = {unit for compute in self.computes for unit in compute.units}
+        in_use = units_of(self.computes)
         layers = [module for module in declared if module.name in first_run or not in_use.issuperset(module.units)]
         if len(first_run) < len(layers):
             return layers

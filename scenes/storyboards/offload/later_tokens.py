@@ -17,9 +17,7 @@ def _repetition(cast: Cast) -> str:
     if not any(needed):
         return f"No later {noun} needs a copy."
     if cast.caches:
-        alike = len(set(needed)) == 1
-        cost = f"every later {noun} copies {each}" if alike else f"a later {noun} copies {each} on average"
-        return between_passes(cast, cost)
+        return between_passes(cast, each)
     first, second, *others = cast.brought_in
     if second.keys() <= first.keys() and all(other == second for other in others):
         return f"Every {'later ' * cast.passes_differ}{noun} brings in the same {each} again."
