@@ -10,25 +10,7 @@ from scenes.widgets.theme import LEFT, RIGHT
 from simulator.trace.comparison.offloads import Comparison
 from tests.lessons.screen import layout_faults, moments
 from tests.lessons.test_offload_storyboard import captions_of
-from tests.trace import by_hand
-
-PASS = ("run a", "stage", "fetch", "unstage", "wait", "run b", "drop", "step", "stepped")
-
-
-def two_passes(folder, extra_compute=(0, 0), extra_waiting=(0, 0)):
-    """Each pass takes 50 ns, of which it computes for 15 and waits for 20, plus its extras."""
-    events, changes, start = by_hand.events(), dict.fromkeys((*PASS, "end")), 0
-    for index, (compute, waiting) in enumerate(zip(extra_compute, extra_waiting, strict=True)):
-        longer = {"run a": compute - 5, "stage": waiting, "wait": waiting, "step": compute + waiting}
-        for name in PASS:
-            delay = 0 if name in ("run a", "step") else compute + waiting * (name not in ("stage", "wait"))
-            event = events[name] | {"t": events[name]["t"] + start + delay}
-            if name in longer:
-                event["dur"] += longer[name]
-            changes[f"{name} {index}"] = event | ({"index": index} if name == "step" else {})
-        start += 100 + compute + waiting
-    changes["over"] = events["end"] | {"t": 170 + start}
-    return by_hand.read(folder, changes)
+from tests.trace.by_hand import timed_passes
 
 
 @pytest.mark.parametrize(
@@ -41,19 +23,19 @@ def two_passes(folder, extra_compute=(0, 0), extra_waiting=(0, 0)):
     ],
 )
 def test_a_slow_first_pass_does_not_decide_the_blame(tmp_path, compute, waiting, blame):
-    assert blame in captions_of(two_passes(tmp_path, compute, waiting))
+    assert blame in captions_of(timed_passes(tmp_path, compute, waiting))
 
 
 @pytest.mark.parametrize(("extra", "note"), [(20, None), (300, "The first token took 350 ns, and the second 50 ns.")])
 def test_the_verdict_and_inspect_set_a_slow_first_pass_apart(tmp_path, cli, extra, note):
-    picture = time_split(Cast(two_passes(tmp_path, (extra, 0)).run()), 1)
+    picture = time_split(Cast(timed_passes(tmp_path, (extra, 0)).run()), 1)
     assert getattr(picture.get(("split", "start")), "text", None) == note
     lines = [line.strip() for line in cli("inspect", tmp_path / "run.jsonl").stdout.splitlines()]
     assert [line for line in lines if line.startswith("The first")] == [note] * bool(note)
 
 
 def test_a_comparison_gives_the_later_times_where_the_first_pass_picks_the_winner(tmp_path):
-    cold, steady = (two_passes(tmp_path, extra).run() for extra in ((300, 0), (40, 40)))
+    cold, steady = (timed_passes(tmp_path, extra).run() for extra in ((300, 0), (40, 40)))
     comparison = Comparison(cold, steady)
     assert comparison.faster.run is steady
     assert f"90 ns for “{comparison.faster.name}” and 50 ns for “{comparison.slower.name}”" in comparison.remarks[-1]
@@ -62,14 +44,14 @@ def test_a_comparison_gives_the_later_times_where_the_first_pass_picks_the_winne
 
 @pytest.mark.parametrize(("other", "only_at_first"), [((40, 40), True), ((0, 0), True), ((700, 200), False)])
 def test_a_lead_that_the_later_passes_do_not_keep_is_put_down_to_the_first(tmp_path, other, only_at_first):
-    runs = [two_passes(tmp_path, extra).run() for extra in ((300, 0), other)]
+    runs = [timed_passes(tmp_path, extra).run() for extra in ((300, 0), other)]
     answer = OffloadsStage(*runs).storyboard.beats[-1]
     assert ("only because of the first token" in answer.caption) == only_at_first
     assert (answer.shot.focus is None) == only_at_first
 
 
 def test_the_last_word_takes_its_reason_from_the_later_passes(tmp_path):
-    cold, warm = two_passes(tmp_path, (600, 0), (30, 30)).run(), two_passes(tmp_path).run()
+    cold, warm = timed_passes(tmp_path, (600, 0), (30, 30)).run(), timed_passes(tmp_path).run()
     comparison = Comparison(cold, warm)
     assert "300 ns less on computing" in comparison.cause
     assert comparison.answer.endswith("after the first token too, by 30 ns per token: it loads the weights faster.")
@@ -77,7 +59,7 @@ def test_the_last_word_takes_its_reason_from_the_later_passes(tmp_path):
 
 @pytest.mark.parametrize("other", [(0, 0), (40, 40), (100, 200)])
 def test_a_comparison_charts_the_later_passes_while_it_speaks_of_them(tmp_path, manim_config, other):
-    scene = Compare(*(two_passes(tmp_path, extra).run() for extra in ((600, 0), other)))
+    scene = Compare(*(timed_passes(tmp_path, extra).run() for extra in ((600, 0), other)))
     verdict = [screen for beat, _, screen in moments(scene) if beat.shot.stage == "split"]
     for screen, times, meaning in (
         (verdict[0], (350, 50 + sum(other) / 2), "per token, on average"),

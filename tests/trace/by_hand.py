@@ -5,6 +5,7 @@ import json
 import tracereel
 
 HEADER = {"format": "tracereel", "version": 1, "requires": []}
+PASS = ("run a", "stage", "fetch", "unstage", "wait", "run b", "drop", "step", "stepped")
 
 
 def events():
@@ -59,3 +60,19 @@ def write(folder, content):
 
 def read(folder, changes=None, header=None):
     return tracereel.read(write(folder, text(changes, header)))
+
+
+def timed_passes(folder, extra_compute=(0, 0), extra_waiting=(0, 0)):
+    """Each pass takes 50 ns, of which it computes for 15 and waits for 20, plus its extras."""
+    one, changes, start = events(), dict.fromkeys((*PASS, "end")), 0
+    for index, (compute, waiting) in enumerate(zip(extra_compute, extra_waiting, strict=True)):
+        longer = {"run a": compute - 5, "stage": waiting, "wait": waiting, "step": compute + waiting}
+        for name in PASS:
+            delay = 0 if name in ("run a", "step") else compute + waiting * (name not in ("stage", "wait"))
+            event = one[name] | {"t": one[name]["t"] + start + delay}
+            if name in longer:
+                event["dur"] += longer[name]
+            changes[f"{name} {index}"] = event | ({"index": index} if name == "step" else {})
+        start += 100 + compute + waiting
+    changes["over"] = one["end"] | {"t": 170 + start}
+    return read(folder, changes)

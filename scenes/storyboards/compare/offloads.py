@@ -5,14 +5,14 @@ from typing import Literal
 
 from scenes.storyboards.beats import Beat, Chapter, Storyboard
 from scenes.storyboards.clock import Stretch, calm_slowdown, slowdown_to_fill
-from scenes.storyboards.compare import sights
+from scenes.storyboards.compare import introductions, sights
 from scenes.storyboards.offload.cast import Cast
 from scenes.storyboards.offload.later_tokens import skipped_layers
 from scenes.storyboards.offload.naming import subject
-from scenes.storyboards.words import STAND_IN, VERDICT, conditions_of
-from simulator.trace.comparison.offloads import Comparison, Side
+from scenes.storyboards.words import VERDICT, conditions_of
+from simulator.trace.comparison.offloads import Comparison
 from simulator.trace.events import Step
-from simulator.trace.quantities import counted, format_bytes, format_time
+from simulator.trace.quantities import counted, format_time
 from simulator.trace.replay import Replay
 
 _LONGEST_PLAY = 11.0
@@ -35,28 +35,17 @@ class Shot(Stretch):
 
 def offloads_storyboard(comparison: Comparison, casts: list[Cast]) -> Storyboard[Shot]:
     sides, noun = comparison.sides, comparison.noun
-    steps = [_typical(cast) for cast in casts]
     count = min(len(cast.steps) for cast in casts)
     whole = tuple((cast.steps[0].t, cast.steps[count - 1].end) for cast in casts)
-    size = format_bytes(max(side.summary.model_bytes for side in sides))
-    too_many = ", more than fit" * any(cast.streams for cast in casts)
     opening = [
-        Beat(
-            f"{casts[0].model} has {size} of weights{too_many}. It is run in two ways. Which is faster, and why?",
-            Shot("model", whole),
-            1.2,
-            read_first=False,
-        ),
-        *(Beat(caption, Shot("model", whole)) for caption in _stand_in(casts)),
-        *(Beat(_introduction(sides[i], casts[i]), Shot("tiers", whole, focus=i)) for i in (0, 1)),
-        *(
-            Beat(line, Shot("tiers", whole))
-            for i in (0, 1)
-            if (line := _cost_of_slots(sides[i], casts[i], casts[1 - i]))
-        ),
+        Beat(introductions.question(casts), Shot("model", whole), 1.2, read_first=False),
+        *(Beat(line, Shot("model", whole)) for line in introductions.stand_in(casts)),
+        *(Beat(line, Shot("tiers", whole, side)) for side, line in enumerate(introductions.ways(sides, casts))),
+        *(Beat(line, Shot("tiers", whole)) for line in introductions.cost_of_slots(sides, casts)),
     ]
     tied, slow_start = comparison.is_a_tie, comparison.slow_start
-    winner = None if tied or comparison.won_at_the_start else int(comparison.faster is sides[1])
+    in_doubt = tied or comparison.unfairness or comparison.won_at_the_start or comparison.unsteady_lead
+    winner = None if in_doubt else int(comparison.faster is sides[1])
     closing = [
         Beat(comparison.result, Shot("figures", whole), 1.0, read_first=False),
         Beat(comparison.cause, Shot("split", whole), 1.2, read_first=False),
@@ -66,7 +55,7 @@ def offloads_storyboard(comparison: Comparison, casts: list[Cast]) -> Storyboard
     ]
     chapters = [
         Chapter("question", "Which way is faster?", opening),
-        Chapter("token", f"One {noun}, on one clock", _one_pass(comparison, casts, steps)),
+        Chapter("token", f"One {noun}, on one clock", _one_pass(comparison, casts)),
         Chapter("race", "The whole run", _race(comparison, whole, count)),
         Chapter("verdict", VERDICT, closing),
     ]
@@ -75,55 +64,23 @@ def offloads_storyboard(comparison: Comparison, casts: list[Cast]) -> Storyboard
     return Storyboard(casts[0].model, conditions, footnote, chapters, "token")
 
 
-def _typical(cast: Cast) -> Step:
-    """The pass of median length. The first is left out, since it also reads the prompt."""
-    candidates = sorted(cast.steps[1:] or cast.steps, key=lambda step: step.dur)
-    return candidates[len(candidates) // 2]
+def _examples(comparison: Comparison, casts: list[Cast]) -> tuple[str, list[Step]]:
+    """The pass that each run shows, and what to call the two. They are chosen to have done the same work.
+
+    The first is left out where both have others, since it also reads the prompt.
+    """
+    noun, count = comparison.noun, min(len(cast.steps) for cast in casts)
+    if count == 1:
+        return f"the first {noun}", [cast.steps[0] for cast in casts]
+    if all(path == side.paths[1] for side in comparison.sides for path in side.paths[1:]):
+        return f"a typical {noun}", [sorted(c.steps[1:], key=lambda s: s.dur)[(len(c.steps) - 1) // 2] for c in casts]
+    by_length = sorted(range(1, count), key=lambda index: sum(cast.steps[index].dur for cast in casts))
+    index = by_length[len(by_length) // 2]
+    return f"{noun} number {index + 1:,}", [cast.steps[index] for cast in casts]
 
 
-def _stand_in(casts: list[Cast]) -> list[str]:
-    link, other = (cast.run.setting("link", int) for cast in casts)
-    if not all(cast.tiers["gpu"].emulated for cast in casts):
-        return []
-    if link and link == other:
-        return [f"Plain RAM stands in for the GPU here, and copies into it are held to {format_bytes(link)}/s."]
-    return [STAND_IN]
-
-
-def _introduction(side: Side, cast: Cast) -> str:
-    if not cast.streams:
-        how = f"keeps all the weights {cast.on_fast}"
-    elif cast.caches:
-        how = (
-            "makes room by dropping the layer "
-            f"{'unused for the longest' if cast.policy == 'lru' else 'whose next turn is farthest off'}"
-        )
-    elif cast.maps:
-        how = "keeps some weights in RAM, and maps the others from disk, module by module"
-    else:
-        when = (
-            "into its slots ahead of time, while earlier layers run"
-            if cast.prefetches
-            else "into its slot only when their turn comes"
-        )
-        how = (
-            f"keeps some layers {cast.on_fast}, and copies the others {when}"
-            if cast.tiers["gpu"].units
-            else f"copies the layers {when}"
-        )
-        how = how if cast.tiers["gpu"].slot_bytes else how.replace("into its slot", "in")
-    return f"“{side.name}” {how}."
-
-
-def _cost_of_slots(side: Side, cast: Cast, other: Cast) -> str | None:
-    own, theirs = cast.tiers["gpu"], other.tiers["gpu"]
-    alike = not (cast.caches or other.caches) and own.capacity == theirs.capacity
-    if alike and own.slot_bytes > theirs.slot_bytes > 0 and own.placed_bytes < theirs.placed_bytes:
-        return f"Slots take room. So “{side.name}” keeps fewer layers {cast.on_fast}, and has more to copy."
-    return None
-
-
-def _one_pass(comparison: Comparison, casts: list[Cast], steps: list[Step]) -> list[Beat[Shot]]:
+def _one_pass(comparison: Comparison, casts: list[Cast]) -> list[Beat[Shot]]:
+    example, steps = _examples(comparison, casts)
     windows, noun = tuple((step.t, step.end) for step in steps), comparison.noun
     first, second = sorted((0, 1), key=lambda index: steps[index].dur)
     quick, slow = steps[first].dur, steps[second].dur
@@ -137,12 +94,14 @@ def _one_pass(comparison: Comparison, casts: list[Cast], steps: list[Step]) -> l
         return Beat(caption, shot, shot.seconds)
 
     names = [side.name for side in comparison.sides]
+    waits = [Replay(cast.run).between(step.t, step.end).waiting for cast, step in zip(casts, steps, strict=True)]
+    hatching = " Where the compute is hatched, it stands still and waits for weights." * any(waits)
     beats = [
         Beat(
-            f"Here is a typical {noun} from each. A chart records when weights come in, and when layers compute.",
+            f"Here is {example} from each. A chart records when weights come in, and when layers compute.",
             Shot("charts", windows),
         ),
-        *(Beat(line, Shot("charts", windows)) for line in _skipped(casts)),
+        *(Beat(line, Shot("charts", windows)) for line in _skipped(casts) if steps[0] is not casts[0].steps[0]),
         *(
             Beat(
                 f"“{names[side]}” is ahead: it copied {ahead} while the {noun} before was computed.",
@@ -151,7 +110,7 @@ def _one_pass(comparison: Comparison, casts: list[Cast], steps: list[Step]) -> l
             for side in (0, 1)
             if (ahead := sights.copied_ahead(casts[side], steps[side]))
         ),
-        play("Both start together. Where the compute is hatched, it stands still and waits for weights.", 0, quick),
+        play(f"Both start together.{hatching}", 0, quick),
     ]
     if slow > 1.05 * quick:
         beats.append(
@@ -175,8 +134,9 @@ def _one_pass(comparison: Comparison, casts: list[Cast], steps: list[Step]) -> l
                 f"“{names[1 - side]}” kept {who.verb('it', 'them')}."
             )
             beats.append(Beat(caption, Shot("charts", windows, side, (again.t, again.end), start=slow, end=slow)))
-    waits = [Replay(cast.run).between(step.t, step.end).waiting for cast, step in zip(casts, steps, strict=True)]
     caption = f"In this {noun}, “{names[0]}” waited {format_time(waits[0])}, and “{names[1]}” {format_time(waits[1])}."
+    if not any(waits):
+        caption = f"In this {noun}, neither waited for weights."
     return [*beats, Beat(caption, Shot("charts", windows, start=slow, end=slow))]
 
 

@@ -20,11 +20,10 @@ def offload_storyboard(cast: Cast) -> Storyboard[Shot]:
 
 
 def _storyboard(cast: Cast, script: Script) -> Storyboard[Shot]:
-    gpu, noun, settings = cast.tiers["gpu"], cast.summary.step_noun, cast.run.settings
-    fits = not cast.streams if gpu.capacity is None else gpu.capacity >= cast.summary.model_bytes
+    noun, settings = cast.summary.step_noun, cast.run.settings
     chapters = []
     for name, title, write in (
-        ("problem", f"What if the model {'fits' if fits else 'is too big'}?", setting.problem),
+        ("problem", f"What if the model {'fits' if cast.fits else 'is too big'}?", setting.problem),
         ("skeleton", "The empty skeleton", setting.skeleton),
         ("checkpoint", "The checkpoint on disk", setting.checkpoint),
         ("plan", "The plan: who lives where", setting.plan),

@@ -49,6 +49,8 @@ class Cast:
         self.steps = run.select(Step)
         self.placements = [transfer for transfer in run.select(Transfer) if transfer.reason == "place"]
         self.streams = [transfer for transfer in run.select(Transfer) if transfer.reason != "place"]
+        room = self.tiers["gpu"].capacity
+        self.fits = not self.streams if room is None else room >= self.summary.model_bytes
         self.policy = run.setting("policy", str) or "static"
         self.caches = self.policy in ("lru", "farthest") and bool(self.tiers["gpu"].slot_bytes)
         self.prefetches = any(transfer.reason == "prefetch" for transfer in self.streams)

@@ -1,60 +1,19 @@
 """Two offload runs side by side: how they differ, by how much, and why."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from simulator.errors import InputError
+from simulator.trace.comparison.offload_side import Side, traits
 from simulator.trace.comparison.sides import side_names
-from simulator.trace.quantities import format_bytes, format_share, format_time, printable
-from simulator.trace.replay import Totals
-from simulator.trace.summary import OffloadSummary, run_conditions, summarise_offload
+from simulator.trace.events import Step
+from simulator.trace.quantities import counted, format_bytes, format_share, format_time, printable
+from simulator.trace.summary import summarise_offload
 from simulator.trace.trace import Run
 
 # Closer than this, the difference could well be noise: each side is a single run.
 _NOISE = 0.05
-
-
-@dataclass(frozen=True)
-class Side:
-    run: Run
-    name: str
-    summary: OffloadSummary
-    without_first: bool = False  # its averages leave the first pass out
-
-    @property
-    def _totals(self) -> Totals:
-        return self.summary.later if self.without_first else self.summary.totals
-
-    def _per_pass(self, amount: int) -> float:
-        return amount / (self.summary.steps - self.without_first)
-
-    @property
-    def times(self) -> dict[str, float]:
-        """Nanoseconds of an average pass."""
-        totals = self._totals
-        return {
-            name: self._per_pass(time)
-            for name, time in (
-                ("computing", totals.computing),
-                ("waiting", totals.waiting),
-                ("between layers", totals.between_layers),
-            )
-        }
-
-    @property
-    def time(self) -> float:
-        return self._per_pass(self._totals.stepping)
-
-    @property
-    def loaded(self) -> float:
-        return self._per_pass(self._totals.loaded)
-
-    @property
-    def copying(self) -> float:
-        return self._per_pass(self._totals.copying)
-
-    @property
-    def hidden_copying(self) -> float:
-        return self._per_pass(self._totals.hidden_copying)
+# A lead is steady if it shows in this share of the later passes. Too few of them can show nothing.
+_STEADY, _FEWEST_PASSES = 0.75, 3
 
 
 class Comparison:
@@ -72,7 +31,7 @@ class Comparison:
             raise InputError(f"These runs cannot be compared: they are of different models, {found}.")
         self.sides = [
             Side(*side)
-            for side in zip((first, second), side_names([_traits(first), _traits(second)]), summaries, strict=True)
+            for side in zip((first, second), side_names([traits(first), traits(second)]), summaries, strict=True)
         ]
         self.faster, self.slower = sorted(self.sides, key=lambda side: side.time)
         self.noun = "token" if all(summary.step_noun == "token" for summary in summaries) else "pass"
@@ -100,11 +59,15 @@ class Comparison:
         faster, slower, when = self.faster, self.slower, "here"
         if self.is_a_tie:
             return "So neither way is clearly faster here."
+        if self.unfairness:
+            return f"So “{faster.name}” is faster here, but it is no fair race: {self.unfairness}."
         if self.won_at_the_start:
             return (
                 f"So “{faster.name}” is faster here only because of the first {self.noun}. "
                 "A longer run may end differently."
             )
+        if self.unsteady_lead:
+            return self.unsteady_lead
         if self.slow_start:
             faster, slower = (replace(side, without_first=True) for side in (faster, slower))
             when = f"after the first {self.noun} too"
@@ -126,28 +89,31 @@ class Comparison:
                 saved["waiting"] > 0.2 * saved[where]
             )
             return "its layers finish sooner", f"It spends {less} less on computing{why}.{also}"
+        reason, evidence = self._why_it_waits_less(faster, slower)
         waits = " against ".join(format_time(side.times["waiting"]) for side in (faster, slower))
-        if (
-            faster.loaded < 0.95 * slower.loaded
-            and faster.copying - faster.times["waiting"] < slower.copying - faster.copying
-        ):
-            reason = "it brings in fewer bytes"
-        elif faster.hidden_copying - slower.hidden_copying > saved[where] / 2:
+        return reason, f"It waits less, {waits}, because {evidence}."
+
+    def _why_it_waits_less(self, faster: Side, slower: Side) -> tuple[str, str]:
+        """The waiting saved is the sum of three parts. The largest is the reason."""
+        by_overlap = faster.hidden_copying - slower.hidden_copying
+        by_bytes = slower.loading * (slower.loaded - faster.loaded) / max(1, slower.loaded)
+        by_rate = slower.loading - faster.loading - by_bytes
+        if by_overlap > max(by_bytes, by_rate):
             share = format_share(faster.hidden_copying / faster.copying)
-            return (
-                "it copies while it computes",
-                f"It waits less, {waits}, because {share} of its copying overlaps other work.",
-            )
+            return "it copies while it computes", f"{share} of its copying overlaps other work"
+        if by_bytes >= by_rate:
+            reason, figures = "it brings in fewer bytes", self._amounts(faster, slower)
         else:
             reason = "it loads the weights faster"
-        return reason, f"It waits less, {waits}, because {reason}: {self._amounts(faster, slower)}."
+            figures = " against ".join(f"{format_bytes(side.rate)}/s" for side in (faster, slower))
+        return reason, f"{reason}: {figures}"
 
     def _amounts(self, faster: Side, slower: Side) -> str:
         return f"{format_bytes(faster.loaded)} against {format_bytes(slower.loaded)} per {self.noun}"
 
     @property
     def remarks(self) -> list[str]:
-        return list(filter(None, [*self.remarks_on_averages, self.slow_start]))
+        return list(filter(None, [*self.remarks_on_averages, self.slow_start, self.unsteady_lead]))
 
     @property
     def remarks_on_averages(self) -> list[str]:
@@ -168,6 +134,8 @@ class Comparison:
     @property
     def caveat(self) -> str | None:
         first, second = (side.summary for side in self.sides)
+        if self.paths_differ:
+            return f"The runs’ inputs pick different layers, which also affects the time per {self.noun}."
         if (first.prompt, first.steps) != (second.prompt, second.steps):
             return f"The runs differ in input or length, which also affects the time per {self.noun}."
         return None
@@ -187,19 +155,30 @@ class Comparison:
         later = [side.summary.later_time for side in (self.faster, self.slower)]
         return not self.is_a_tie and bool(self.slow_start) and later[1] <= (1 + _NOISE) * later[0]
 
+    @property
+    def unfairness(self) -> str | None:
+        """A difference in the work done that leaves the averages saying nothing of the two ways."""
+        if self.paths_differ:
+            return "the two ran different layers"
+        if sum(side.summary.steps == 1 for side in self.sides) == 1:
+            return f"one run has only its first {self.noun}, which also warms up"
+        return None
 
-def _traits(run: Run) -> dict[str, str]:
-    capacities = {tier.kind: tier.capacity for tier in run.tiers.values()}
-    prefetch, link = run.setting("prefetch", int), run.setting("link", int)
-    return {
-        "engine": "Accelerate" if run.engine == "accelerate" else run.engine,
-        "policy": run.setting("policy", str) or "",
-        "prefetch": "on demand" if not prefetch else "prefetch" + f" {prefetch}" * (prefetch > 1),
-        **{
-            kind: f"{kind.upper()} {format_bytes(size)}" if (size := capacities.get(kind)) is not None else ""
-            for kind in ("gpu", "cpu")
-        },
-        "link": f"link {format_bytes(link)}/s" if link else "unpaced",
-        "dtype": run.setting("dtype", str) or "",
-        "device": next(iter(run_conditions(run)), ""),
-    }
+    @property
+    def paths_differ(self) -> bool:
+        """Some pass ran other layers than its twin. Runs that cut the model into other layers cannot show that."""
+        first, second = self.sides
+        twins = zip(first.paths, second.paths, strict=False)
+        return first.run.modules.keys() == second.run.modules.keys() and any(one != other for one, other in twins)
+
+    @property
+    def unsteady_lead(self) -> str | None:
+        """A few slow passes can decide an average."""
+        twins = list(zip(self.faster.run.select(Step), self.slower.run.select(Step), strict=False))[1:]
+        won = sum(quick.dur < slow.dur for quick, slow in twins)
+        if self.is_a_tie or len(twins) < _FEWEST_PASSES or won >= _STEADY * len(twins):
+            return None
+        return (
+            f"“{self.faster.name}” is faster on average, but in {f'only {won:,}' if won else 'none'} of "
+            f"{counted(len(twins), f'later {self.noun}')}. Another recording may end differently."
+        )
