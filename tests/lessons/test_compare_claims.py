@@ -13,6 +13,7 @@ from tests.recordings import routed
 from tests.trace import by_hand
 
 ALL = list(range(8))
+HALVED = {"gpu": "15MB", "dtype": "bfloat16"}
 
 
 def said(*runs):
@@ -159,3 +160,38 @@ def test_on_one_link_fewer_bytes_are_not_taken_for_faster_loading(tmp_path):
         return by_hand.read(tmp_path, changes).run()
 
     assert "because it brings in fewer bytes" in Comparison(run(120), run(100)).cause
+
+
+@pytest.mark.parametrize(
+    ("other", "outcome"), [({"gpu": "20MB"}, "7 MB too much"), ({"gpu": "80GB"}, "it fits"), (HALVED, "it fits")]
+)
+def test_runs_that_start_unlike_each_show_their_weights_and_room_on_one_scale(toy, manim_config, other, outcome):
+    runs = toy(gpu="15MB"), toy(**other)
+    screen = next(screen for _, progress, screen in moments(Compare(*runs)) if progress is None)
+    assert layout_faults(screen) == []
+    assert [screen.text(side, "outcome") for side in (0, 1)] == ["12 MB too much", outcome]
+    scale = screen.items[0, "room"].width / 15e6
+    for side, run in enumerate(runs):
+        size = sum(unit.bytes for unit in run.units.values())
+        assert screen.items[side, "weights"].width == pytest.approx(size * scale, rel=1e-4)
+        is_whole = screen.items[side, "room"].width == pytest.approx(run.tiers["gpu"].capacity * scale, rel=1e-4)
+        assert is_whole == (screen.text(side, "room", "more") is None)
+
+
+@pytest.mark.parametrize(
+    ("emulated", "prefetch", "remarks"),
+    [
+        (False, 1, []),
+        (True, 0, ["The layers compute on the CPU here. On a real GPU, this may turn out differently."]),
+        (True, 1, ["Emulated copies share the CPU and its memory. On a real GPU, “prefetch” may do better."]),
+    ],
+)
+def test_a_lead_in_emulated_computing_is_not_passed_off_as_a_gpus(tmp_path, emulated, prefetch, remarks):
+    gpu = {"gpu": {"emulated": emulated}}
+    slow = {"run": {"settings": {"prefetch": prefetch}}, "run b": {"dur": 30}, "step": {"dur": 70}}
+    assert Comparison(*(by_hand.read(tmp_path, changes).run() for changes in (gpu, gpu | slow))).remarks == remarks
+
+
+def test_a_winner_that_waits_longer_is_said_to(tmp_path):
+    slow = by_hand.read(tmp_path, {"wait": {"dur": 10}, "run b": {"dur": 40}, "step": {"dur": 70}}).run()
+    assert Comparison(slow, by_hand.read(tmp_path).run()).remarks == ["But it waits 10 ns longer for weights."]

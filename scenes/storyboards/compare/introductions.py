@@ -8,10 +8,21 @@ from simulator.trace.quantities import counted, format_bytes, printable
 _CLEARLY_LARGER = 1.1
 
 
+def start_alike(casts: list[Cast]) -> bool:
+    """The same weights and the same room, so that one picture serves for both."""
+    rooms = {(cast.tiers["gpu"].kind, cast.tiers["gpu"].capacity) for cast in casts}
+    return len(rooms) == 1 and not _sizes_differ(casts)
+
+
+def _sizes_differ(casts: list[Cast]) -> bool:
+    smaller, larger = sorted(cast.summary.model_bytes for cast in casts)
+    return larger > _CLEARLY_LARGER * smaller
+
+
 def question(casts: list[Cast]) -> str:
     sizes = [cast.summary.model_bytes for cast in casts]
     opening = f"{casts[0].model} has {format_bytes(sizes[0])} of weights"
-    if max(sizes) > _CLEARLY_LARGER * min(sizes):
+    if _sizes_differ(casts):
         one, other = _dtypes(casts) or ("one run", "the other")
         return f"{opening} in {one}, and {format_bytes(sizes[1])} in {other}. Which is faster, and why?"
     too_many = "" if any(cast.fits for cast in casts) else ", more than fit"

@@ -4,11 +4,13 @@ import functools
 from dataclasses import replace
 
 from scenes.storyboards.beats import Beat
+from scenes.storyboards.compare.introductions import start_alike
 from scenes.storyboards.compare.offloads import Shot, offloads_storyboard
 from scenes.storyboards.offload.cast import Cast
 from scenes.storyboards.offload.shots import Part
 from scenes.storyboards.offload.shots import Shot as OffloadShot
 from scenes.widgets import theme
+from scenes.widgets.compare.rooms import weights_over_room
 from scenes.widgets.key import Meaning, figure, key, row_title
 from scenes.widgets.offload import bookends, traffic
 from scenes.widgets.offload.charts import COMPUTE_LANE, Chart, route_name
@@ -57,12 +59,14 @@ class OffloadsStage:
 
     def draw(self, beat: Beat[Shot], elapsed: float) -> Picture:
         shot, progress = beat.shot, beat.progress(elapsed)
-        if shot.stage == "model":
+        if shot.stage == "model" and start_alike(self.casts):
             return self._model(progress)
         picture: Picture = {}
         for side, top in enumerate(_TOPS[:1] if (shot.stage, shot.focus) == ("tiers", 0) else _TOPS):
             drawn = self._heading(side, top)
-            if shot.stage in ("tiers", "charts"):
+            if shot.stage == "model":
+                drawn |= weights_over_room(self.casts, side, top, progress)
+            elif shot.stage in ("tiers", "charts"):
                 drawn |= self._running(side, top, shot, progress)
             else:
                 drawn |= self._result(side, top, shot, progress)
@@ -73,6 +77,7 @@ class OffloadsStage:
         weights = [Meaning("in memory", theme.RESIDENT)]
         return picture | key(
             {
+                "model": [Meaning("weights", theme.RESIDENT)],
                 "tiers": [*weights, Meaning("brought in when needed", theme.STORED)],
                 "charts": [
                     *weights,
@@ -85,17 +90,14 @@ class OffloadsStage:
         )
 
     def _model(self, arrival: float) -> Picture:
-        """As the offload lesson opens, if both runs have the same room."""
-        cast, alike = (
-            self.casts[0],
-            len({(cast.tiers["gpu"].kind, cast.tiers["gpu"].capacity) for cast in self.casts}) == 1,
-        )
-        picture = bookends.model_bar(cast, arrival, beside_gpu=alike) | key([Meaning("weights", theme.RESIDENT)])
+        """As the offload lesson opens."""
+        cast = self.casts[0]
+        picture = bookends.model_bar(cast, arrival, beside_gpu=True) | key([Meaning("weights", theme.RESIDENT)])
         conditions = " · ".join(dict.fromkeys(each for cast in self.casts for each in run_conditions(cast.run)))
         picture["conditions", "both"] = Label(
             shortened(conditions, RIGHT - MARGIN, Type.SMALL + 2), MARGIN, _TOPS[0], Type.SMALL + 2, theme.MUTED
         )
-        return picture | faded(bookends.gpu_bar(cast), ease(arrival * 2 - 1)) if alike else picture
+        return picture | faded(bookends.gpu_bar(cast), ease(arrival * 2 - 1))
 
     def _heading(self, side: int, top: float) -> Picture:
         conditions = " · ".join(run_conditions(self.casts[side].run))

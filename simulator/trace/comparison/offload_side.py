@@ -64,6 +64,15 @@ class Side:
         """Bytes brought in per second of loading."""
         return 1e9 * self.loaded / max(1, self.loading)
 
+    @property
+    def emulated(self) -> bool:
+        return any(tier.emulated for tier in self.summary.tiers)
+
+    @property
+    def copies_beside_compute(self) -> bool:
+        """One CPU does both at once, which a real GPU's copy engine would spare it."""
+        return self.emulated and bool(self.run.setting("prefetch", int) and self.loaded)
+
     @cached_property
     def paths(self) -> list[list[str]]:
         """The layers that each pass ran, in order."""

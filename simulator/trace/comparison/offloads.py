@@ -14,6 +14,7 @@ from simulator.trace.trace import Run
 _NOISE = 0.05
 # A lead is steady if it shows in this share of the later passes. Too few of them can show nothing.
 _STEADY, _FEWEST_PASSES = 0.75, 3
+_CROWDED = "Emulated copies share the CPU and its memory."
 
 
 class Comparison:
@@ -76,7 +77,7 @@ class Comparison:
 
     def _explanation(self, faster: Side, slower: Side) -> tuple[str, str]:
         saved = {name: slower.times[name] - time for name, time in faster.times.items()}
-        where = max(saved, key=saved.__getitem__)
+        where = _saves_most(faster, slower)
         less = format_time(saved[where])
         if where == "between layers":
             return (
@@ -117,19 +118,29 @@ class Comparison:
 
     @property
     def remarks_on_averages(self) -> list[str]:
-        return list(filter(None, [self.price, self.caveat]))
+        return list(filter(None, [self.price, self.stand_in_effect, self.caveat]))
 
     @property
     def price(self) -> str | None:
-        lost = self.faster.times["computing"] - self.slower.times["computing"]
-        if self.is_a_tie or lost < 0.15 * (self.slower.time - self.faster.time):
+        """What the faster run gives up for its lead."""
+        lost = {part: self.faster.times[part] - self.slower.times[part] for part in ("computing", "waiting")}
+        part = max(lost, key=lost.__getitem__)
+        if self.is_a_tie or lost[part] < 0.15 * (self.slower.time - self.faster.time):
             return None
-        emulated = self.faster.run.settings.get("prefetch") and any(tier.emulated for tier in self.faster.summary.tiers)
-        return (
-            f"But it computes {format_time(lost)} longer"
-            + ". Emulated copies share the CPU and its memory." * bool(emulated)
-            + "." * (not emulated)
-        )
+        if part == "waiting":
+            return f"But it waits {format_time(lost[part])} longer for weights."
+        return f"But it computes {format_time(lost[part])} longer.{f' {_CROWDED}' * self.faster.copies_beside_compute}"
+
+    @property
+    def stand_in_effect(self) -> str | None:
+        """A lead in computing is one on this CPU, and says little of a GPU."""
+        if self.is_a_tie or _saves_most(self.faster, self.slower) != "computing":
+            return None
+        if self.slower.copies_beside_compute and not self.faster.copies_beside_compute:
+            return f"{_CROWDED} On a real GPU, “{self.slower.name}” may do better."
+        if self.faster.emulated and self.slower.emulated:
+            return "The layers compute on the CPU here. On a real GPU, this may turn out differently."
+        return None
 
     @property
     def caveat(self) -> str | None:
@@ -182,3 +193,7 @@ class Comparison:
             f"“{self.faster.name}” is faster on average, but in {f'only {won:,}' if won else 'none'} of "
             f"{counted(len(twins), f'later {self.noun}')}. Another recording may end differently."
         )
+
+
+def _saves_most(faster: Side, slower: Side) -> str:
+    return max(faster.times, key=lambda part: slower.times[part] - faster.times[part])
