@@ -9,7 +9,7 @@ from simulator.trace.comparison.offloads import Comparison
 from simulator.trace.events import Step
 from tests.lessons.screen import layout_faults, moments
 from tests.models import generate
-from tests.recordings import routed
+from tests.recordings import ROOT, routed
 from tests.trace import by_hand
 
 ALL = list(range(8))
@@ -195,3 +195,11 @@ def test_a_lead_in_emulated_computing_is_not_passed_off_as_a_gpus(tmp_path, emul
 def test_a_winner_that_waits_longer_is_said_to(tmp_path):
     slow = by_hand.read(tmp_path, {"wait": {"dur": 10}, "run b": {"dur": 40}, "step": {"dur": 70}}).run()
     assert Comparison(slow, by_hand.read(tmp_path).run()).remarks == ["But it waits 10 ns longer for weights."]
+
+
+def test_a_lesson_that_runs_long_gives_up_its_sights_and_keeps_its_verdict(monkeypatch):
+    runs = [tracereel.read(ROOT / "assets" / f"{name}.jsonl").run() for name in ("on-demand", "prefetch")]
+    whole = OffloadsStage(*runs).storyboard
+    monkeypatch.setattr("scenes.storyboards.compare.offloads.LONGEST_LESSON", whole.seconds - 1)
+    kept = OffloadsStage(*runs).storyboard.beats
+    assert [beat.caption.partition(":")[0] for beat in whole.beats if beat not in kept] == ["Look here"]

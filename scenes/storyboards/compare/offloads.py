@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from scenes.storyboards.beats import Beat, Chapter, Storyboard
+from scenes.storyboards.beats import LONGEST_LESSON, Beat, Chapter, Storyboard
 from scenes.storyboards.clock import Stretch, calm_slowdown, slowdown_to_fill
 from scenes.storyboards.compare import introductions, sights
 from scenes.storyboards.offload.cast import Cast
@@ -53,15 +53,21 @@ def offloads_storyboard(comparison: Comparison, casts: list[Cast]) -> Storyboard
         *([Beat(slow_start, Shot("split", whole, without_first=True))] if slow_start else []),
         Beat(comparison.answer, Shot("split", whole, winner, without_first=bool(slow_start) and not tied)),
     ]
+    one_pass = _one_pass(comparison, casts)
     chapters = [
         Chapter("question", "Which way is faster?", opening),
-        Chapter("token", f"One {noun}, on one clock", _one_pass(comparison, casts)),
+        Chapter("token", f"One {noun}, on one clock", one_pass),
         Chapter("race", "The whole run", _race(comparison, whole, count)),
         Chapter("verdict", VERDICT, closing),
     ]
     conditions = conditions_of([cast.run for cast in casts], devices=False)
     footnote = "The runs were recorded apart, and start together here. Sizes count the weights only."
-    return Storyboard(casts[0].model, conditions, footnote, chapters, "token")
+    storyboard = Storyboard(casts[0].model, conditions, footnote, chapters, "token")
+    # The sights in one run's chart are what a long lesson can do without.
+    sights_seen = [beat for beat in one_pass if beat.shot.focus is not None]
+    while sights_seen and storyboard.seconds > LONGEST_LESSON:
+        one_pass.remove(sights_seen.pop())
+    return storyboard
 
 
 def _examples(comparison: Comparison, casts: list[Cast]) -> tuple[str, list[Step]]:
