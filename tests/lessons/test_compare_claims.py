@@ -110,7 +110,7 @@ def test_a_single_pass_is_set_beside_a_first_pass_and_decides_nothing(tmp_path):
 @pytest.mark.parametrize(("routes", "differ"), [([ALL, [0]], True), ([ALL, ALL[::-1]], True), ([ALL] * 3, False)])
 def test_runs_of_different_layers_are_no_fair_race(net, routes, differ):
     comparison = Comparison(net(), net(routes, policy="lru", prefetch=1))
-    assert bool(comparison.unfairness) == ("pick different layers" in " ".join(comparison.remarks)) == differ
+    assert bool(comparison.unfairness) == ("go through different layers" in " ".join(comparison.remarks)) == differ
 
 
 def test_engines_that_cut_the_model_differently_still_race_fairly(recording):
@@ -189,7 +189,9 @@ def test_runs_that_start_unlike_each_show_their_weights_and_room_on_one_scale(to
 def test_a_lead_in_emulated_computing_is_not_passed_off_as_a_gpus(tmp_path, emulated, prefetch, remarks):
     gpu = {"gpu": {"emulated": emulated}}
     slow = {"run": {"settings": {"prefetch": prefetch}}, "run b": {"dur": 30}, "step": {"dur": 70}}
-    assert Comparison(*(by_hand.read(tmp_path, changes).run() for changes in (gpu, gpu | slow))).remarks == remarks
+    comparison = Comparison(*(by_hand.read(tmp_path, changes).run() for changes in (gpu, gpu | slow)))
+    assert comparison.remarks == remarks
+    assert comparison.answer.endswith("on this CPU.") == emulated
 
 
 def test_a_winner_that_waits_longer_is_said_to(tmp_path):
@@ -203,3 +205,27 @@ def test_a_lesson_that_runs_long_gives_up_its_sights_and_keeps_its_verdict(monke
     monkeypatch.setattr("scenes.storyboards.compare.offloads.LONGEST_LESSON", whole.seconds - 1)
     kept = OffloadsStage(*runs).storyboard.beats
     assert [beat.caption.partition(":")[0] for beat in whole.beats if beat not in kept] == ["Look here"]
+
+
+def test_different_layers_are_pointed_out_once_and_before_any_time(net):
+    board = OffloadsStage(net([[0, 1]] * 2), net()).storyboard
+    (warning,) = (beat for beat in board.beats if "go through different layers: 2 against 8 per pass" in beat.caption)
+    assert warning in board.chapters[0].beats
+
+
+@pytest.mark.parametrize(("length", "also"), [(72, ""), (85, " It also spends 15 ns less between layers.")])
+def test_a_second_saving_is_named_if_it_is_large(tmp_path, length, also):
+    slow = by_hand.read(tmp_path, {"run b": {"dur": 30}, "step": {"dur": length}}).run()
+    assert Comparison(slow, by_hand.read(tmp_path).run()).cause == f"It spends 20 ns less on computing.{also}"
+
+
+@pytest.mark.parametrize(("extra", "against"), [((0, 0, 0, 300), True), ((0, 60, 60, 60), False)])
+def test_an_example_that_goes_against_the_average_is_said_to(tmp_path, extra, against):
+    runs = [by_hand.timed_passes(tmp_path, each, (0,) * 4).run() for each in ((20,) * 4, extra)]
+    assert ("does not decide it: on average, “first run”" in said(*runs)) == against
+
+
+@pytest.mark.parametrize(("extra", "gaps"), [(0, True), (2000, False)])
+def test_gaps_between_passes_are_mentioned_where_they_show_on_the_clock(tmp_path, extra, gaps):
+    run = by_hand.timed_passes(tmp_path, (extra, extra)).run()
+    assert ("count the gaps" in said(run, run)) == gaps

@@ -1,6 +1,6 @@
 """Two offload runs on one clock. Every number and claim is computed from their traces."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from scenes.storyboards.beats import LONGEST_LESSON, Beat, Chapter, Storyboard
@@ -43,13 +43,17 @@ def offloads_storyboard(comparison: Comparison, casts: list[Cast]) -> Storyboard
         *(Beat(line, Shot("tiers", whole, side)) for side, line in enumerate(introductions.ways(sides, casts))),
         *(Beat(line, Shot("tiers", whole)) for line in introductions.cost_of_slots(sides, casts)),
     ]
+    remarks = comparison.remarks_on_averages
+    if comparison.paths_differ and (caveat := comparison.caveat):  # It colours all that follows.
+        opening.append(Beat(caveat, Shot("tiers", whole)))
+        remarks.remove(caveat)
     tied, slow_start = comparison.is_a_tie, comparison.slow_start
     in_doubt = tied or comparison.unfairness or comparison.won_at_the_start or comparison.unsteady_lead
     winner = None if in_doubt else int(comparison.faster is sides[1])
     closing = [
         Beat(comparison.result, Shot("figures", whole), 1.0, read_first=False),
         Beat(comparison.cause, Shot("split", whole), 1.2, read_first=False),
-        *(Beat(line, Shot("split", whole)) for line in comparison.remarks_on_averages),
+        *(Beat(line, Shot("split", whole)) for line in remarks),
         *([Beat(slow_start, Shot("split", whole, without_first=True))] if slow_start else []),
         Beat(comparison.answer, Shot("split", whole, winner, without_first=bool(slow_start) and not tied)),
     ]
@@ -57,7 +61,7 @@ def offloads_storyboard(comparison: Comparison, casts: list[Cast]) -> Storyboard
     chapters = [
         Chapter("question", "Which way is faster?", opening),
         Chapter("token", f"One {noun}, on one clock", one_pass),
-        Chapter("race", "The whole run", _race(comparison, whole, count)),
+        Chapter("race", "The whole run", _race(comparison.noun, casts, whole, count)),
         Chapter("verdict", VERDICT, closing),
     ]
     conditions = conditions_of([cast.run for cast in casts], devices=False)
@@ -126,24 +130,32 @@ def _one_pass(comparison: Comparison, casts: list[Cast]) -> list[Beat[Shot]]:
                 slow,
             )
         )
+    beats += _sights(names, casts, steps, Shot("charts", windows, start=slow, end=slow))
+    lines = [f"In this {noun}, “{names[0]}” waited {format_time(waits[0])}, and “{names[1]}” {format_time(waits[1])}."]
+    if not any(waits):
+        lines = [f"In this {noun}, neither waited for weights."]
+    if slow > 1.05 * quick and not comparison.is_a_tie and comparison.faster is comparison.sides[second]:
+        lines.append(f"One {noun} does not decide it: on average, “{names[second]}” is the faster.")
+    return [*beats, *(Beat(line, Shot("charts", windows, start=slow, end=slow)) for line in lines)]
+
+
+def _sights(names: list[str], casts: list[Cast], steps: list[Step], finished: Shot) -> list[Beat[Shot]]:
+    beats = []
     for side, cast in enumerate(casts):
         if overlap := sights.overlap(cast, steps[side]):
             copy, compute = overlap
             running = subject([layer for layer in cast.layers if layer.name == compute.module])
             caption = f"Look here: “{names[side]}” copies {cast.who([copy.unit]).text} while {running} computes."
             ringed = min(copy.t, compute.t), max(copy.end, compute.end)
-            beats.append(Beat(caption, Shot("charts", windows, side, ringed, start=slow, end=slow)))
+            beats.append(Beat(caption, replace(finished, focus=side, ringed=ringed)))
         if again := sights.needless_copy(cast, steps[side], casts[1 - side], steps[1 - side]):
             who = cast.who([again.unit])
             caption = (
                 f"Look here: “{names[side]}” had dropped {who}, and must copy {who.verb('it', 'them')} again. "
                 f"“{names[1 - side]}” kept {who.verb('it', 'them')}."
             )
-            beats.append(Beat(caption, Shot("charts", windows, side, (again.t, again.end), start=slow, end=slow)))
-    caption = f"In this {noun}, “{names[0]}” waited {format_time(waits[0])}, and “{names[1]}” {format_time(waits[1])}."
-    if not any(waits):
-        caption = f"In this {noun}, neither waited for weights."
-    return [*beats, Beat(caption, Shot("charts", windows, start=slow, end=slow))]
+            beats.append(Beat(caption, replace(finished, focus=side, ringed=(again.t, again.end))))
+    return beats
 
 
 def _skipped(casts: list[Cast]) -> list[str]:
@@ -152,11 +164,13 @@ def _skipped(casts: list[Cast]) -> list[str]:
     return lines[:1] if len(lines) == 2 and lines[0] == lines[1] else []
 
 
-def _race(comparison: Comparison, windows: tuple[tuple[int, int], ...], count: int) -> list[Beat[Shot]]:
+def _race(noun: str, casts: list[Cast], windows: tuple[tuple[int, int], ...], count: int) -> list[Beat[Shot]]:
     if count < 2:
         return []
     length = max(end - start for start, end in windows)
     shot = Shot("charts", windows, end=length, slowdown=slowdown_to_fill(9, length), lapse=True)
-    noun = comparison.noun
     caption = f"Now {counted(count, noun)} of each, from the first. The charts add up each {noun}’s times."
+    in_passes = [sum(step.dur for step in cast.steps[:count]) for cast in casts]
+    if any(end - start > 1.05 * time for (start, end), time in zip(windows, in_passes, strict=True)):
+        caption += " The clocks also count the gaps between."
     return [Beat(caption, shot, shot.seconds)]

@@ -1,6 +1,7 @@
 """Two offload runs side by side: how they differ, by how much, and why."""
 
 from dataclasses import replace
+from statistics import fmean
 
 from simulator.errors import InputError
 from simulator.trace.comparison.offload_side import Side, traits
@@ -15,6 +16,11 @@ _NOISE = 0.05
 # A lead is steady if it shows in this share of the later passes. Too few of them can show nothing.
 _STEADY, _FEWEST_PASSES = 0.75, 3
 _CROWDED = "Emulated copies share the CPU and its memory."
+_SAVES = {
+    "computing": "spends {} less on computing",
+    "waiting": "waits {} less",
+    "between layers": "spends {} less between layers",
+}
 
 
 class Comparison:
@@ -79,17 +85,15 @@ class Comparison:
         saved = {name: slower.times[name] - time for name, time in faster.times.items()}
         where = _saves_most(faster, slower)
         less = format_time(saved[where])
+        second = max(saved.keys() - {where}, key=lambda part: (saved[part], part))
+        also = f" It also {_SAVES[second].format(format_time(saved[second]))}." * (saved[second] > 0.2 * saved[where])
         if where == "between layers":
-            return (
-                "it does less between layers",
-                f"It spends {less} less between layers, on work that is neither compute nor loading.",
-            )
+            why = ", on work that is neither compute nor loading" * (not also)
+            return "it does less between layers", f"It {_SAVES[where].format(less)}{why}.{also}"
         if where == "computing":
             why = ": the other reads its mapped files as it computes" * bool(slower.summary.totals.mapped)
-            also = f" It also waits {format_time(max(0, saved['waiting']))} less." * (
-                saved["waiting"] > 0.2 * saved[where]
-            )
-            return "its layers finish sooner", f"It spends {less} less on computing{why}.{also}"
+            here = " on this CPU" * (faster.emulated and slower.emulated)
+            return f"its layers finish sooner{here}", f"It {_SAVES[where].format(less)}{why}.{also}"
         reason, evidence = self._why_it_waits_less(faster, slower)
         waits = " against ".join(format_time(side.times["waiting"]) for side in (faster, slower))
         return reason, f"It waits less, {waits}, because {evidence}."
@@ -146,7 +150,9 @@ class Comparison:
     def caveat(self) -> str | None:
         first, second = (side.summary for side in self.sides)
         if self.paths_differ:
-            return f"The runs’ inputs pick different layers, which also affects the time per {self.noun}."
+            one, other = (f"{round(fmean(map(len, side.paths)), 1):g}" for side in self.sides)
+            counts = f": {one} against {other} per {self.noun}" * (one != other)
+            return f"The two runs go through different layers{counts}. That also affects their times."
         if (first.prompt, first.steps) != (second.prompt, second.steps):
             return f"The runs differ in input or length, which also affects the time per {self.noun}."
         return None
