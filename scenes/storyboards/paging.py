@@ -11,6 +11,7 @@ from simulator.errors import InputError
 from simulator.trace.events import Lookup, PageIn, PageOut, Release, Update
 from simulator.trace.quantities import counted, format_bytes, format_fine_share, listed, printable
 from simulator.trace.replay import final_state
+from simulator.trace.summary import is_emulated
 from simulator.trace.trace import Run
 
 MOST_WORDS = 8
@@ -115,7 +116,7 @@ def _table(cast: Cast) -> list[Beat[Shot]]:
     return [
         *beats,
         _still("Tables can be far larger than a GPU. How much of this one does the GPU need at once?", Scene.GPU, t),
-        *[_still(STAND_IN, Scene.GPU, t)] * any(tier.emulated for tier in cast.run.tiers.values()),
+        *[_still(STAND_IN, Scene.GPU, t)] * is_emulated(cast.run),
     ]
 
 

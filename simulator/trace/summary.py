@@ -1,8 +1,9 @@
 """The figures of an offload run, for `inspect` and for the lesson's verdict."""
 
+from bisect import bisect_left
 from dataclasses import dataclass
 
-from simulator.trace.events import Step
+from simulator.trace.events import Compute, Step
 from simulator.trace.quantities import format_bytes, format_time, printable
 from simulator.trace.replay import Replay, Totals, final_state
 from simulator.trace.trace import Run
@@ -84,10 +85,19 @@ def summarise_offload(run: Run) -> OffloadSummary:
     return OffloadSummary(model_bytes, tiers, len(steps), state.in_steps, state.prompt, state.tokens, noun, later)
 
 
+def computes_during(step: Step, computes: list[Compute]) -> list[Compute]:
+    """Those that begin within the step. `computes` must be in time order."""
+    first, last = (bisect_left(computes, t, key=lambda compute: compute.t) for t in (step.t, step.end))
+    return computes[first:last]
+
+
+def is_emulated(run: Run) -> bool:
+    return any(tier.emulated for tier in run.tiers.values())
+
+
 def run_conditions(run: Run) -> list[str]:
     """What a run's times must never be shown without."""
-    emulated = any(tier.emulated for tier in run.tiers.values())
-    conditions = ["GPU emulated in RAM" if emulated else printable(run.setting("device", str) or "", 28)]
+    conditions = ["GPU emulated in RAM" if is_emulated(run) else printable(run.setting("device", str) or "", 28)]
     conditions += ["no process group"] * (run.rank_count > 1 and run.settings.get("backend", "") is None)
     if run.engine == "accelerate":
         conditions.insert(0, "Accelerate")

@@ -75,7 +75,7 @@ def offloads_storyboard(comparison: Comparison, casts: list[Cast]) -> Storyboard
 
 
 def _examples(comparison: Comparison, casts: list[Cast]) -> tuple[str, list[Step]]:
-    """The pass that each run shows, and what to call the two. They are chosen to have done the same work.
+    """The pass that each run shows, and what to call the two. Where passes vary, both show the same one.
 
     The first is left out where both have others, since it also reads the prompt.
     """

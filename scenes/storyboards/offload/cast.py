@@ -1,6 +1,6 @@
 """The layers, units and tiers of one run, as the lesson sees them."""
 
-from bisect import bisect_left, bisect_right
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable
 
@@ -8,7 +8,7 @@ from scenes.storyboards.offload.naming import Layer, Subject, labelled, subject
 from scenes.storyboards.words import model_name
 from simulator.errors import InputError
 from simulator.trace.events import Compute, File, Module, Step, Transfer
-from simulator.trace.summary import summarise_offload
+from simulator.trace.summary import computes_during, summarise_offload
 from simulator.trace.trace import Run
 
 _TITLES = {"gpu": "GPU", "cpu": "CPU RAM", "disk": "Disk"}
@@ -125,8 +125,7 @@ class Cast:
         return subject(spoken, passed_over=slivers)
 
     def computes_in(self, step: Step) -> list[Compute]:
-        first, last = (bisect_left(self.computes, t, key=lambda compute: compute.t) for t in (step.t, step.end))
-        return self.computes[first:last]
+        return computes_during(step, self.computes)
 
     def major_computes_in(self, step: Step) -> list[Compute]:
         return [compute for compute in self.computes_in(step) if any(map(self.is_major, compute.units))]

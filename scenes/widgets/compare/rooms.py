@@ -3,16 +3,16 @@
 from scenes.storyboards.offload.cast import Cast
 from scenes.widgets import theme
 from scenes.widgets.key import row_title
+from scenes.widgets.offload.floor import MOST_ROOM
 from scenes.widgets.shapes import Box, Label, Line, Picture, ease, faded
 from scenes.widgets.theme import LEFT, Type
 from simulator.trace.quantities import format_bytes, format_difference
 
 _LONGEST_BAR, _HEIGHT = 1200, 90
-_MOST_ROOM = 1.15  # of the larger model: a vast GPU is cut off, or the weights would be a sliver
 
 
 def weights_over_room(casts: list[Cast], side: int, top: float, arrival: float) -> Picture:
-    cast, most = casts[side], _MOST_ROOM * max(each.summary.model_bytes for each in casts)
+    cast, most = casts[side], MOST_ROOM * max(each.summary.model_bytes for each in casts)
     size, capacity, scale = cast.summary.model_bytes, cast.tiers["gpu"].capacity, _LONGEST_BAR / most
     weights = Box(LEFT, top + 56, size * scale * ease(arrival), _HEIGHT, theme.RESIDENT)
     drawn = most if capacity is None else min(capacity, most)

@@ -11,6 +11,7 @@ from simulator.trace.summary import TierSummary
 
 BLOCK_HEIGHT = 60
 PADDING = 6
+MOST_ROOM = 1.15  # of the model's size: a vast tier is cut off, or the weights would be a sliver
 ROW_TOPS = {"gpu": 268, "cpu": 418, "disk": 568}
 PANEL_LEFT = 1290  # the counters and the text stand to the right of the two memory rows
 _MEMORY_ROOM = 850
@@ -82,7 +83,7 @@ class Floor:
         return any(b.y == box.y and b.x + 1 < side < b.right - 1 for b in blocks for side in (box.x, box.right))
 
     def drawn_bytes(self, tier: TierSummary) -> int:
-        most = round(self._cast.summary.model_bytes * 1.15)
+        most = round(self._cast.summary.model_bytes * MOST_ROOM)
         return max(tier.peak_bytes, min(most, most if tier.capacity is None else tier.capacity))
 
     def _memory_shelf(self, kind: str, units: list[str]) -> Shelf:

@@ -1,13 +1,12 @@
 """One of two compared offload runs: its averages, and what to call it."""
 
-from bisect import bisect_left
 from dataclasses import dataclass
 from functools import cached_property
 
 from simulator.trace.events import Compute, Step
 from simulator.trace.quantities import format_bytes
 from simulator.trace.replay import Totals
-from simulator.trace.summary import OffloadSummary, run_conditions
+from simulator.trace.summary import OffloadSummary, computes_during, is_emulated, run_conditions
 from simulator.trace.trace import Run
 
 
@@ -66,7 +65,7 @@ class Side:
 
     @property
     def emulated(self) -> bool:
-        return any(tier.emulated for tier in self.summary.tiers)
+        return is_emulated(self.run)
 
     @property
     def copies_beside_compute(self) -> bool:
@@ -77,11 +76,7 @@ class Side:
     def paths(self) -> list[list[str]]:
         """The layers that each pass ran, in order."""
         computes = [compute for compute in self.run.select(Compute) if compute.phase == "forward"]
-        starts = [compute.t for compute in computes]
-        return [
-            [compute.module for compute in computes[bisect_left(starts, step.t) : bisect_left(starts, step.end)]]
-            for step in self.run.select(Step)
-        ]
+        return [[compute.module for compute in computes_during(step, computes)] for step in self.run.select(Step)]
 
 
 def traits(run: Run) -> dict[str, str]:

@@ -82,8 +82,8 @@ class Comparison:
         return f"So “{faster.name}” is faster {when}, by {saved} per {self.noun}: {reason}."
 
     def _explanation(self, faster: Side, slower: Side) -> tuple[str, str]:
-        saved = {name: slower.times[name] - time for name, time in faster.times.items()}
-        where = _saves_most(faster, slower)
+        saved = _savings(faster, slower)
+        where = _largest(saved)
         less = format_time(saved[where])
         second = max(saved.keys() - {where}, key=lambda part: (saved[part], part))
         also = f" It also {_SAVES[second].format(format_time(saved[second]))}." * (saved[second] > 0.2 * saved[where])
@@ -127,8 +127,8 @@ class Comparison:
     @property
     def price(self) -> str | None:
         """What the faster run gives up for its lead."""
-        lost = {part: self.faster.times[part] - self.slower.times[part] for part in ("computing", "waiting")}
-        part = max(lost, key=lost.__getitem__)
+        lost = {part: time for part, time in _savings(self.slower, self.faster).items() if part != "between layers"}
+        part = _largest(lost)
         if self.is_a_tie or lost[part] < 0.15 * (self.slower.time - self.faster.time):
             return None
         if part == "waiting":
@@ -138,7 +138,7 @@ class Comparison:
     @property
     def stand_in_effect(self) -> str | None:
         """A lead in computing is one on this CPU, and says little of a GPU."""
-        if self.is_a_tie or _saves_most(self.faster, self.slower) != "computing":
+        if self.is_a_tie or _largest(_savings(self.faster, self.slower)) != "computing":
             return None
         if self.slower.copies_beside_compute and not self.faster.copies_beside_compute:
             return f"{_CROWDED} On a real GPU, “{self.slower.name}” may do better."
@@ -201,5 +201,10 @@ class Comparison:
         )
 
 
-def _saves_most(faster: Side, slower: Side) -> str:
-    return max(faster.times, key=lambda part: slower.times[part] - faster.times[part])
+def _savings(side: Side, other: Side) -> dict[str, float]:
+    """How much less time `side` spends on each part of a pass."""
+    return {part: other.times[part] - time for part, time in side.times.items()}
+
+
+def _largest(times: dict[str, float]) -> str:
+    return max(times, key=times.__getitem__)
