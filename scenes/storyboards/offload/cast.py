@@ -5,9 +5,10 @@ from collections import Counter
 from collections.abc import Iterable
 
 from scenes.storyboards.offload.naming import Layer, Subject, labelled, subject
+from scenes.storyboards.offload.ordering import in_running_order
 from scenes.storyboards.words import model_name
 from simulator.errors import InputError
-from simulator.trace.events import Compute, File, Module, Step, Transfer
+from simulator.trace.events import Compute, File, Step, Transfer
 from simulator.trace.summary import computes_during, summarise_offload
 from simulator.trace.trace import Run
 
@@ -60,7 +61,7 @@ class Cast:
         self.reads_text = bool(self.summary.tokens and self.summary.prompt)
         # An encoder that has a table of tokens reads the prompt, so the new text does not continue it.
         self.answers = any((m.part, m.role) == ("encoder", "embedding") for m in run.modules.values())
-        self.layers = labelled(self._in_running_order())
+        self.layers = labelled(in_running_order(run))
         numbers = [layer.label for layer in self.layers if layer.number is not None]
         self.longest_number = max(numbers, key=len, default="")
         self.users: dict[str, list[Layer]] = {unit: [] for unit in run.units}
@@ -163,15 +164,3 @@ class Cast:
         times = [compute.t for compute in self.computes if compute.module in names]
         ran_once = times and len(self.steps) > 1 and max(times) < self.steps[0].end
         return layers if ran_once and self.summary.tokens and len(layers) < len(self.layers) else []
-
-    def _in_running_order(self) -> list[Module]:
-        declared = sorted(self.run.modules.values(), key=lambda module: module.order)
-        first_run = {compute.module: compute.t for compute in reversed(self.computes)}
-        if not self.steps:
-            return declared
-        # A module that never runs, but whose weights others use, is only a name for them.
-        in_use = units_of(self.computes)
-        layers = [module for module in declared if module.name in first_run or not in_use.issuperset(module.units)]
-        if len(first_run) < len(layers):
-            return layers
-        return sorted(layers, key=lambda module: first_run[module.name])
