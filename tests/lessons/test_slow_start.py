@@ -42,6 +42,12 @@ def test_a_comparison_gives_the_later_times_where_the_first_pass_picks_the_winne
     assert Comparison(steady, steady).remarks == []
 
 
+@pytest.mark.parametrize(("later", "ending"), [(30, "”, 1.60× as long."), (0, "”.")])
+def test_the_later_passes_get_a_ratio_of_their_own_if_the_lead_holds(tmp_path, later, ending):
+    comparison = Comparison(timed_passes(tmp_path, (600, 0), (0, later)).run(), timed_passes(tmp_path).run())
+    assert comparison.slow_start.endswith(ending)
+
+
 @pytest.mark.parametrize(("other", "only_at_first"), [((40, 40), True), ((0, 0), True), ((700, 200), False)])
 def test_a_lead_that_the_later_passes_do_not_keep_is_put_down_to_the_first(tmp_path, other, only_at_first):
     runs = [timed_passes(tmp_path, extra).run() for extra in ((300, 0), other)]

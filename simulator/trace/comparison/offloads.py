@@ -164,7 +164,9 @@ class Comparison:
         times = " and ".join(
             f"{format_time(side.summary.later_time)} for “{side.name}”" for side in (self.faster, self.slower)
         )
-        return f"A slow first {self.noun} sways the averages. Later ones took {times}."
+        ratio = self.slower.summary.later_time / max(1, self.faster.summary.later_time)
+        lead = f", {ratio:.2f}× as long" * (ratio > 1 + _NOISE)
+        return f"A slow first {self.noun} sways the averages. Later ones took {times}{lead}."
 
     @property
     def won_at_the_start(self) -> bool:
