@@ -8,6 +8,7 @@ from simulator.trace.trace import Run
 
 # A lesson's first title is its question. Its last chapter has this one, and its last caption is the answer.
 VERDICT = "The verdict"
+NAMELESS = "The model"
 STAND_IN = "Plain RAM stands in for the GPU here: real copies, but not a GPU’s speed."
 
 # By a run's status: how a caption says that it stopped early, and what every frame calls it.
@@ -32,7 +33,7 @@ def sentence(text: str) -> str:
 def model_name(run: Run) -> str:
     name = str(run.settings.get("model") or "").rpartition("/")[2]
     # The class of any list of layers names nothing.
-    return "The model" if name in ("", "Sequential") else printable(name, _LONGEST_MODEL_NAME)
+    return NAMELESS if name in ("", "Sequential") else printable(name, _LONGEST_MODEL_NAME)
 
 
 def conditions_of(runs: Sequence[Run], devices: bool = True) -> list[str]:

@@ -1,9 +1,17 @@
 """The captions of runs whose input picks the layers, or whose cache does not do what its policy hopes."""
 
 import pytest
+import torch
 
 import tracereel
+from scenes.offload import Offload
+from scenes.storyboards.offload.naming import Layer
+from scenes.widgets.offload.cells import Cell
+from scenes.widgets.offload.crosses import crosses
+from scenes.widgets.shapes import Box
+from tests.lessons.screen import moments
 from tests.lessons.test_offload_storyboard import captions_of
+from tests.offloading.nets import WIDTH
 from tests.recordings import routed
 
 ALL = list(range(8))
@@ -46,7 +54,10 @@ def test_the_reason_for_dropping_a_layer_agrees_with_what_ran_next(captions, rou
     assert why in captions(routes, policy="farthest")
 
 
-@pytest.mark.parametrize(("route", "start"), [(ALL, "the first layers"), (ALL[::-1], "layers 0–3")])
+@pytest.mark.parametrize(
+    ("route", "start"),
+    [(ALL, "the first layers"), (ALL[::-1], "layers 0–3"), ([0, 4, 5, 1, 2, 3, 6, 7], "layers 0–3")],
+)
 def test_a_cache_starts_with_the_first_layers_only_if_they_ran_first(captions, route, start):
     assert f"It starts with {start}" in captions([route], policy="lru")
 
@@ -57,7 +68,7 @@ def test_a_cache_starts_with_the_first_layers_only_if_they_ran_first(captions, r
 )
 def test_the_same_bytes_come_again_only_if_they_are_the_same_layers(captions, routes, same):
     said = captions(routes)
-    assert ("brings in the same" in said, "varies" in said) == (same, not same)
+    assert ("brings in the same" in said, "on average" in said) == (same, not same)
 
 
 @pytest.mark.parametrize(("routes", "filled"), [([ALL, ALL], True), ([[0, 4], ALL], False)])
@@ -67,7 +78,47 @@ def test_a_cheap_first_pass_is_put_down_to_the_filled_cache_only_if_that_explain
 
 def test_layers_that_never_run_are_named(captions):
     some, every = captions([[0, 1, 3], [4]]), captions([ALL[:4], ALL[4:]])
-    for words in ("Layers 2 and 5–7 are never needed", "All other layers that run", "or are skipped"):
+    for words in ("layers 2 and 5–7 are never needed", "All other layers that run", "or are skipped"):
         assert words in some
         assert words not in every
     assert "never needed" not in every
+
+
+@pytest.mark.parametrize(("routes", "crossed"), [([[0, 1, 3], [4]], {"2", "5", "6", "7"}), ([ALL[:4], ALL[4:]], set())])
+def test_layers_that_never_run_are_crossed_from_their_caption_on(tmp_path, manim_config, routes, crossed):
+    routed(tmp_path / "run.jsonl", routes)
+    named = False
+    for beat, _, screen in moments(Offload(tracereel.read(tmp_path / "run.jsonl").run())):
+        named |= "never needed" in beat.caption
+        cells = [cell for cell in screen.named("cell") if isinstance(cell.key[1], tuple)]
+        above = {cell.key[1][0] for cell in cells for x in screen.named("cross") if cell.left < x.left < cell.right}
+        assert above == (crossed if named and cells else set())
+        assert bool(screen.text("cross", "key", "label")) == bool(above)
+    assert named == bool(crossed)
+
+
+@pytest.mark.parametrize(("width", "crossed"), [(200, [("0", "1"), ("3",)]), (20, [])])
+def test_neighbours_share_a_cross_and_crosses_never_run_together(width, crossed):
+    cell = Cell([Layer(str(n), str(n), n, [str(n)]) for n in range(4)], Box(400, 0, width, 50))
+    assert list(dict.fromkeys(key[1] for key in crosses([cell], {"0", "1", "3"}) if key[1] != "key")) == crossed
+
+
+@pytest.mark.parametrize(("route", "end"), [(ALL, "the last layer"), (ALL[:7], "the end of the pass")])
+def test_a_pass_is_said_to_reach_the_last_layer_only_if_it_does(captions, route, end):
+    assert f"And so on, to {end}." in captions([route, ALL])
+
+
+@pytest.mark.parametrize(("routes", "differ"), [([ALL, [4], [5]], True), ([[0, 1], [5]], False)])
+def test_later_passes_are_said_to_differ_only_if_they_differ_from_each_other(captions, routes, differ):
+    assert ("Not every pass needs the same layers" in captions(routes)) == differ
+
+
+@pytest.mark.parametrize(("policy", "dropped"), [("lru", True), ("static", False)])
+def test_a_shared_block_that_a_cache_drops_is_followed_until_it_is_back(tmp_path, policy, dropped):
+    net = torch.nn.Sequential(*(torch.nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(8)))
+    net[7].weight = net[0].weight
+    with tracereel.record(tmp_path / "run.jsonl"), torch.no_grad():
+        tracereel.offload(net, gpu="50%", policy=policy)(torch.ones(WIDTH))
+    said = captions_of(tracereel.read(tmp_path / "run.jsonl"))
+    assert said.startswith("We want to run a model on")
+    assert ("the shared block is dropped" in said, "Once layer 7 is reached, the shared" in said) == (dropped, dropped)

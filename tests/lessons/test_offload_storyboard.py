@@ -80,7 +80,7 @@ def captions_of(trace):
         ("captioner", ["an encoder reads its part of the input", "every layer."], ["is done", "never needed"]),
         ("no_image", ["the layers that it needs", "never needed"], ["every layer."]),
         ("killed", ["breaks off"], []),
-        ("failed", ["failed before a whole pass"], ["price"]),
+        ("failed", ["failed short of a whole pass"], ["price"]),
     ],
 )
 def test_captions_follow_the_run(recording, name, said, unsaid):

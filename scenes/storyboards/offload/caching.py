@@ -1,5 +1,6 @@
 """What the captions say of a cache. A policy only predicts, so each claim is checked against what then happened."""
 
+from dataclasses import replace
 from math import inf
 
 from scenes.storyboards.offload.cast import Cast, units_of
@@ -13,6 +14,8 @@ _CLEARLY_MORE = 1.2
 def making_room(cast: Cast, evictions: list[Evict]) -> str:
     victims, now = {eviction.unit for eviction in evictions}, evictions[0].t
     who = cast.who(victims, every_one=True)
+    if list(victims) == cast.shared:
+        who = replace(who, text="the shared block", plural=False)
     they, their = who.verb("it", "they"), who.verb("its", "their")
     next_use = {unit: compute.t for compute in reversed(cast.computes) if compute.t >= now for unit in compute.units}
     spared = Replay(cast.run).at(now - 1).held[evictions[0].tier].keys() - victims

@@ -5,7 +5,7 @@ from statistics import median
 
 from scenes.storyboards.clock import MOST_FLASHES_PER_SECOND, calm_slowdown, round_factor
 from scenes.storyboards.offload.caching import making_room
-from scenes.storyboards.offload.cast import Cast
+from scenes.storyboards.offload.cast import Cast, units_of
 from scenes.storyboards.offload.naming import subject
 from scenes.storyboards.offload.shots import Part, Script
 from scenes.storyboards.offload.visits import Visit, onsets_in, route_of, visits_in
@@ -42,8 +42,9 @@ def first_token(cast: Cast, script: Script) -> None:
         )
     if cast.never_needed:
         who = cast.who(cast.never_needed)
-        caption = f"{sentence(who.text)} {who.verb('is', 'are')} never needed in this run."
-        script.aside(caption, spotlight=cast.never_needed)
+        script.parts |= Part.CROSSES
+        caption = f"A model may skip layers. In this run, {who} {who.verb('is', 'are')} never needed."
+        script.aside(caption, spotlight=cast.never_needed, dimmed=tiers)
     script.parts |= Part.TIMELINE
 
     totals = Replay(cast.run).between(step.t, step.end)
@@ -59,11 +60,7 @@ def first_token(cast: Cast, script: Script) -> None:
             _one_by_one(cast, script, step, visits, major)
         rest = [visit for visit in visits if visit.start >= script.now]
         script.parts |= Part.COUNTERS
-        caption = f"And so on, to the last layer. The {cast.copies} and the waits add up."
-        if totals.waiting < _HARDLY_ANY_WAITING * step.dur:
-            caption = f"And so on, to the last layer. The {cast.copies} add up, with hardly any waiting."
-        if not any(script.now < transfer.end < step.end for transfer in cast.streams):
-            caption = f"Nothing else has to be {cast.copied} to finish the pass."
+        caption = _the_rest(cast, step, script.now, rest, totals.waiting)
         _stretch(script, caption, rest, step.end - 1, seconds=min(7.0, 2.0 + 0.9 * len(rest)))
 
     script.now = max(script.now, step.end)
@@ -81,6 +78,20 @@ def first_token(cast: Cast, script: Script) -> None:
         unit = max(again, key=cast.size)
         caption = f"The block that {cast.who([unit])} share was {cast.copied} {arrivals[unit]} times in that one pass."
         script.aside(caption.replace(" 2 times", " twice"), spotlight=frozenset([unit]))
+
+
+def _the_rest(cast: Cast, step: Step, now: int, rest: list[Visit], waiting: int) -> str:
+    if not any(now < transfer.end < step.end for transfer in cast.streams):
+        return f"Nothing else has to be {cast.copied} to finish the pass."
+    computes = cast.computes_in(step)
+    for visit in rest if cast.caches else []:
+        used = units_of(compute for compute in computes if compute.end <= visit.start)
+        if any(t.unit in used and t.unit in cast.shared and cast.is_major(t.unit) for t in visit.transfers):
+            return f"And so on. Once {subject([visit.layer])} is reached, the shared block must be copied in again."
+    end = "the last layer" if computes and computes[-1].module == cast.layers[-1].name else "the end of the pass"
+    if waiting < _HARDLY_ANY_WAITING * step.dur:
+        return f"And so on, to {end}. The {cast.copies} add up, with hardly any waiting."
+    return f"And so on, to {end}. The {cast.copies} and the waits add up."
 
 
 def _not_used_yet(cast: Cast, step: Step) -> int:

@@ -1,7 +1,7 @@
 """The chapter in which all passes after the first go by as a time-lapse."""
 
 from scenes.storyboards.offload.caching import between_passes, head_start
-from scenes.storyboards.offload.cast import Cast
+from scenes.storyboards.offload.cast import Cast, units_of
 from scenes.storyboards.offload.shots import Part, Script, steps_per_sum
 from scenes.storyboards.words import sentence
 from simulator.trace.quantities import counted, format_bytes
@@ -21,6 +21,8 @@ def _repetition(cast: Cast) -> str:
     first, second, *others = cast.brought_in
     if second.keys() <= first.keys() and all(other == second for other in others):
         return f"Every {'later ' * cast.passes_differ}{noun} brings in the same {each} again."
+    if len({frozenset(units_of(cast.computes_in(step))) for step in cast.steps[1:]}) > 1:
+        return f"Not every {noun} needs the same layers. A later one brings in {each} on average."
     return f"What is brought in varies: {each} for a later {noun}, on average."
 
 

@@ -6,7 +6,7 @@ from scenes.storyboards.clock import MOST_FLASHES_PER_SECOND
 from scenes.storyboards.offload.cast import Cast
 from scenes.storyboards.offload.naming import subject
 from scenes.storyboards.offload.shots import Part, Script
-from scenes.storyboards.words import STAND_IN, sentence
+from scenes.storyboards.words import NAMELESS, STAND_IN, sentence
 from simulator.trace.events import Slot, Transfer
 from simulator.trace.quantities import counted, format_bytes
 from simulator.trace.replay import Replay
@@ -20,11 +20,8 @@ def problem(cast: Cast, script: Script) -> None:
     size, room = cast.summary.model_bytes, cast.tiers["gpu"].capacity
     script.parts = Part.MODEL_BAR
     where, this = ("the CPU", "Its share of RAM") if cast.on_cpu else ("a GPU", "This GPU")
-    script.hold(
-        f"We want to run {'a toy model' if cast.model == 'toy' else cast.model} on {where}. It has "
-        f"{format_bytes(size)} of weights.",
-        motion=1.2,
-    )
+    model = {"toy": "a toy model", NAMELESS: "a model"}.get(cast.model, cast.model)
+    script.hold(f"We want to run {model} on {where}. It has {format_bytes(size)} of weights.", motion=1.2)
     script.parts |= Part.GPU_BAR
     if room is None:
         script.hold(f"No limit was recorded for {cast.fast}. How much did it have to hold?")
@@ -171,7 +168,9 @@ def _fill_cache(cast: Cast, script: Script, placements: list[Transfer], slot: Sl
     if cached := [placement for placement in placements if placement.t >= slot.t]:
         units = {placement.unit for placement in cached}
         # The layers are drawn as they ran, but the cache was filled as they are declared.
-        who = "the first layers, as far as they fit" if units.issuperset(cast.layers[0].units) else cast.who(units)
+        row = cast.major(unit for layer in cast.layers for unit in layer.units)
+        first = set(takewhile(units.__contains__, row))
+        who = "the first layers, as far as they fit" if first and first == units.intersection(row) else cast.who(units)
         _place(script, f"It starts with {who}.", cached, [])
     victim = "least recently used" if cast.policy == "lru" else "whose next turn is farthest off"
     script.hold(f"To make room, the “{cast.policy}” policy drops the block {victim}.")

@@ -20,6 +20,7 @@ class Part(Flag):
     GPU_BAR = auto()
     SKELETON = auto()
     STRIP = auto()
+    CROSSES = auto()
     LINKS = auto()
     DISK = auto()
     CPU = auto()

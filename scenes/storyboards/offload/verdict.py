@@ -17,7 +17,7 @@ def verdict(cast: Cast, script: Script) -> None:
     summary, totals, noun = cast.summary, cast.summary.totals, cast.summary.step_noun
     ending = ENDINGS.get(cast.run.status)
     if not summary.steps:
-        script.hold(f"{ending or 'The recording ends'} before a whole pass is done, so there is nothing to measure.")
+        script.hold(f"{ending or 'The recording ends'} short of a whole pass, so there is nothing to measure.")
         return
     if ending:
         script.hold(f"{ending} here, after {counted(summary.steps, noun)}.")

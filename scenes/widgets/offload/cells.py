@@ -11,6 +11,7 @@ from scenes.widgets.theme import LEFT, RIGHT, Type
 from scenes.widgets.typesetting import width_of
 
 TOP, HEIGHT = 140, 56
+RAIL_Y = TOP + HEIGHT + 18  # the line that the input travels along
 _NAME_PADDING, _NUMBER_PADDING = 26, 12
 _WIDEST_NUMBERED = 200
 _MOST_FOR_NAMES = 0.85  # of the strip

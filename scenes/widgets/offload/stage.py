@@ -13,6 +13,7 @@ from scenes.widgets.curves import swoop
 from scenes.widgets.key import Meaning, key
 from scenes.widgets.offload import bookends, panels, traffic
 from scenes.widgets.offload.charts import Chart
+from scenes.widgets.offload.crosses import crosses
 from scenes.widgets.offload.floor import PADDING, Floor
 from scenes.widgets.offload.lapse import Lapse
 from scenes.widgets.offload.seats import span
@@ -82,6 +83,9 @@ class OffloadStage:
                 if shot.spotlit_slot:
                     return dimmed(strip)
                 return strip | self.strip.input_marker(state) if self._shows_input(beat) else strip
+            case Part.CROSSES:
+                marks = crosses(self.strip.cells, cast.never_needed)
+                return dimmed(marks) if Part.STRIP in shot.dimmed else marks
             case Part.LINKS:
                 return self._links(shot, arrival)
             case Part.TEXT:

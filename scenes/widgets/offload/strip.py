@@ -9,7 +9,7 @@ from scenes.storyboards.offload.cast import Cast
 from scenes.storyboards.offload.naming import Layer
 from scenes.widgets import theme
 from scenes.widgets.key import row_title
-from scenes.widgets.offload.cells import HEIGHT, TOP, Cell, cells_of
+from scenes.widgets.offload.cells import HEIGHT, RAIL_Y, TOP, Cell, cells_of
 from scenes.widgets.offload.glosses import Gloss, brackets, encoder_of, halves, thirds
 from scenes.widgets.offload.lapse import Lapse
 from scenes.widgets.shapes import Box, Hatch, Label, Line, Picture, dimmed, faded, staggered
@@ -19,7 +19,6 @@ from simulator.trace.events import Evict, Wait
 from simulator.trace.replay import State
 
 _CENTRE_STAGE_TOP, _CENTRE_STAGE_HEIGHT = 400, 170
-_RAIL_Y = TOP + HEIGHT + 18
 _NARROWEST_DASHED = 50  # dashes any closer to a label look like part of it
 
 
@@ -88,8 +87,8 @@ class Strip:
         else:
             x = end
         return {
-            ("rail",): Line(((start, _RAIL_Y), (end, _RAIL_Y)), theme.OUTLINE, 2, z=-1),
-            ("input",): Box(x - 10, _RAIL_Y - 10, 20, 20, theme.TEXT, theme.BACKGROUND, 3, radius=10, z=3),
+            ("rail",): Line(((start, RAIL_Y), (end, RAIL_Y)), theme.OUTLINE, 2, z=-1),
+            ("input",): Box(x - 10, RAIL_Y - 10, 20, 20, theme.TEXT, theme.BACKGROUND, 3, radius=10, z=3),
         }
 
     def _cell(self, index: int, cell: Cell, box: Box, state: State, racing: bool, kept: Container[str] = ()) -> Picture:
