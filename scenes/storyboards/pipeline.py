@@ -75,7 +75,7 @@ def _stages(chart: Chart) -> list[Beat[Shot]]:
     beats = [
         Beat(
             f"{model_name(chart.run)} is a chain of layers. How can {counted(count, 'device')} share the work of "
-            f"{'running' if chart.cut.schedule == 'forward' else 'training'} it?",
+            f"{'training' if chart.trains else 'running'} it?",
             Shot("model", arriving=True),
             1.2,
             False,
@@ -200,7 +200,7 @@ def _bubble(chart: Chart) -> list[Beat[Shot]]:
 def _activations(chart: Chart) -> list[Beat[Shot]]:
     if not chart.peak or not chart.whole:
         return []
-    fullest = max(chart.stages, key=chart.final.peak_bytes.__getitem__)
+    fullest = chart.fullest
     own = [work for work in chart.works if work.rank == fullest]
     held = list(accumulate(1 if work.phase == "forward" else -1 for work in own))
     limit = {

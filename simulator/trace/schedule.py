@@ -61,6 +61,15 @@ class Chart:
         return (len(self.stages) - 1) / (len(self.cut.sizes) + len(self.stages) - 1)
 
     @property
+    def trains(self) -> bool:
+        return self.cut.schedule != "forward"
+
+    @property
+    def fullest(self) -> int:
+        """The stage whose activations peak highest."""
+        return max(self.stages, key=self.final.peak_bytes.__getitem__)
+
+    @property
     def peak(self) -> int:
         return max(self.final.peak_bytes.values(), default=0)
 

@@ -15,6 +15,7 @@ def pipelines_storyboard(charts: list[Chart], names: list[str]) -> Storyboard[Sh
         "gpipe": "runs all micro-batches forward, and then all backward",
         "1f1b": "runs a micro-batch backward as soon as it can",
     }
+    trains = any(chart.trains for chart in charts)
     opening = [
         Beat(
             f"{model_name(charts[0].run)} is split into stages, one for each device, and run in two ways. Which "
@@ -23,11 +24,14 @@ def pipelines_storyboard(charts: list[Chart], names: list[str]) -> Storyboard[Sh
             2.4,
         ),
         Beat(
-            "Each batch is cut into micro-batches. A chart will show when each runs forward (F) and backward (B).",
+            "Each batch is cut into micro-batches. A chart will show when each runs forward (F)"
+            f"{' and backward (B)' * trains}.",
             Shot("flow"),
         ),
         Beat(
-            "Each forward pass leaves activations in its stage, until the backward pass has used them.",
+            "Each forward pass leaves activations in its stage, until the backward pass has used them."
+            if trains
+            else "Activations pile up in a stage only if a backward pass will need them.",
             Shot("flow", piles=True),
         ),
     ]

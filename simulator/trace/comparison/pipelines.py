@@ -29,28 +29,37 @@ def chart_traits(chart: Chart) -> dict[str, str]:
 
 
 def chart_verdict(charts: list[Chart], names: list[str]) -> list[str]:
-    (lean, lean_name), (full, full_name) = sorted(zip(charts, names, strict=True), key=lambda pair: pair[0].peak)
-    peaks = f"{format_bytes(lean.peak)} against {format_bytes(full.peak)}"
-    counts = [
-        chart.final.peak_count[max(chart.stages, key=chart.final.peak_bytes.__getitem__)] for chart in (lean, full)
-    ]
-    lines = [f"Their fullest stages hold about as many activations: {peaks}."]
-    if lean.peak < 0.95 * full.peak:
-        lines = [f"“{lean_name}” needs less memory: its fullest stage holds {peaks}."]
-        if not lean.peak:
-            lines.append("It runs no backward pass, so it keeps nothing for one.")
-        elif counts[0] < counts[1]:
-            why = (
-                "It starts backward passes sooner, and each frees"
-                if lean.cut.schedule == "1f1b" != full.cut.schedule
-                else "It has fewer under way, and frees"
-            )
-            lines.append(
-                f"{why} a micro-batch’s activations. So it holds {counts[0]} at once, where “{full_name}” holds "
-                f"{counts[1]}."
-            )
     times = " and ".join(f"{format_time(chart.length)} for “{name}”" for chart, name in zip(charts, names, strict=True))
     idle = " and ".join(format_share(chart.bubble) for chart in charts)
     (less, _), (more, name) = sorted((sum(map(c.busy, c.stages)), n) for c, n in zip(charts, names, strict=True))
     work = f" The passes themselves took {more / max(1, less):.1f}× as long in “{name}”." * (more > 1.15 * less)
-    return [f"A step takes {times}, with {idle} idle.{work}", *lines]
+    return [f"A step takes {times}, with {idle} idle.{work}", *_memory(charts, names)]
+
+
+def _memory(charts: list[Chart], names: list[str]) -> list[str]:
+    (lean, lean_name), (full, full_name) = sorted(zip(charts, names, strict=True), key=lambda pair: pair[0].peak)
+    peaks = f"{format_bytes(lean.peak)} against {format_bytes(full.peak)}"
+    if not any(chart.trains for chart in charts):
+        return ["Neither runs a backward pass, so neither keeps activations for one."]
+    if lean.peak >= 0.95 * full.peak:
+        return [f"Their fullest stages hold about as many activations: {peaks}."]
+    return [f"“{lean_name}” needs less memory: its fullest stage holds {peaks}.", _why_less(lean, full, full_name)]
+
+
+def _why_less(lean: Chart, full: Chart, full_name: str) -> str:
+    """A peak is the samples held times the bytes kept for each. The factor that differs more is the reason."""
+    if not lean.peak:
+        return "It kept no activations." if lean.trains else "It runs no backward pass, so it keeps nothing for one."
+    count, other_count = (chart.final.peak_count[chart.fullest] for chart in (lean, full))
+    # Shorter micro-batches are padded, and padding leaves activations too.
+    samples, other_samples = count * max(1, *lean.cut.sizes), other_count * max(1, *full.cut.sizes)
+    each, other_each = lean.peak / samples, full.peak / other_samples
+    if other_each / each > other_samples / samples:
+        return f"That stage keeps less for each sample: {format_bytes(each)} against {format_bytes(other_each)}."
+    if count < min(other_count, len(lean.cut.sizes)) and lean.cut.schedule == "1f1b" != full.cut.schedule:
+        return (
+            "It starts backward passes sooner, and each frees a micro-batch’s activations. "
+            f"So it holds {count} at once, where “{full_name}” holds {other_count}."
+        )
+    padded = ", padding included" * any(len(set(chart.cut.sizes)) > 1 for chart in (lean, full))
+    return f"It holds the activations of fewer samples at once: {samples:,} against {other_samples:,}{padded}."
