@@ -73,7 +73,7 @@ def test_the_same_bytes_come_again_only_if_they_are_the_same_layers(captions, ro
 
 @pytest.mark.parametrize(("routes", "filled"), [([ALL, ALL], True), ([[0, 4], ALL], False)])
 def test_a_cheap_first_pass_is_put_down_to_the_filled_cache_only_if_that_explains_it(captions, routes, filled):
-    assert ("loaded in advance" in captions(routes, policy="lru")) == filled
+    assert ("filled in advance" in captions(routes, policy="lru")) == filled
 
 
 def test_layers_that_never_run_are_named(captions):
@@ -118,7 +118,22 @@ def test_a_shared_block_that_a_cache_drops_is_followed_until_it_is_back(tmp_path
     net = torch.nn.Sequential(*(torch.nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(8)))
     net[7].weight = net[0].weight
     with tracereel.record(tmp_path / "run.jsonl"), torch.no_grad():
-        tracereel.offload(net, gpu="50%", policy=policy)(torch.ones(WIDTH))
+        tracereel.offload(net, gpu="50%", policy=policy)
+        net(net(torch.ones(WIDTH)))
     said = captions_of(tracereel.read(tmp_path / "run.jsonl"))
     assert said.startswith("We want to run a model on")
     assert ("the shared block is dropped" in said, "Once layer 7 is reached, the shared" in said) == (dropped, dropped)
+    assert ("Only shared weights last" in said, "Each layer is dropped" in said) == (dropped, False)
+
+
+@pytest.mark.parametrize(
+    ("routes", "skips"),
+    [
+        ([ALL[:6], ALL], "Here layers 6 and 7 are not needed for this pass."),
+        ([ALL[:6], [6]], "Here layer 7 is never needed, and layer 6 is not needed for this pass."),
+        ([ALL, [6]], None),
+    ],
+)
+def test_layers_that_the_first_pass_jumps_over_are_named(captions, routes, skips):
+    said = captions(routes)
+    assert skips in said if skips else "may skip" not in said

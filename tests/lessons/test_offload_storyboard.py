@@ -51,7 +51,7 @@ def captions_of(trace):
         ("loaded_earlier", ["loaded before the recording"], ["token", "skeleton"]),
         (
             "lru",
-            ["cache", "unused for the longest", "dropped before its next turn", "10.5 MB of what it needed"],
+            ["cache", "unused for the longest", "dropped before its next turn", "filled in advance"],
             ["slot is kept", "simply dropped"],
         ),
         (

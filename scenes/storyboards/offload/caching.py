@@ -39,15 +39,26 @@ def between_passes(cast: Cast, amount: str) -> str:
     kept = {unit for index in range(1, len(cast.steps)) for unit in _found_in_place(cast, index)}
     if any(map(cast.is_major, kept)):
         return f"The cache keeps some layers for their next turn. {sentence(cost)}."
+    if any(_serves_twice(cast, unit) for unit in cast.shared if cast.is_major(unit)):
+        return f"Only shared {'or small ' * bool(kept)}weights last from one use to the next, so {cost}."
     return f"Each {'large ' * bool(kept)}layer is dropped before its next turn, so {cost}."
 
 
-def head_start(cast: Cast) -> int:
-    """The bytes that the first pass found in the cache, if they explain why it copied much less than any other."""
+def had_head_start(cast: Cast) -> bool:
+    """Whether what the first pass found in the cache explains why it copied much less than any other."""
     first, *later = cast.bytes_needed
     placed = _found_in_place(cast, 0).intersection(placement.unit for placement in cast.placements)
     saved = sum(map(cast.size, placed))
-    return saved if _CLEARLY_MORE * first < min(later) <= first + saved else 0
+    return _CLEARLY_MORE * first < min(later) <= first + saved
+
+
+def _serves_twice(cast: Cast, unit: str) -> bool:
+    """Whether some later pass ran more of the unit's layers than it made copies of the unit."""
+    return any(
+        len({compute.module for compute in cast.computes_in(step) if unit in compute.units}) * cast.size(unit)
+        > brought[unit]
+        for step, brought in zip(cast.steps[1:], cast.brought_in[1:], strict=True)
+    )
 
 
 def _found_in_place(cast: Cast, index: int) -> set[str]:

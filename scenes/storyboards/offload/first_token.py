@@ -40,11 +40,7 @@ def first_token(cast: Cast, script: Script) -> None:
             f"In one pass, {cast.input or 'the input'} goes through the layers in turn, and a result comes out.",
             dimmed=tiers,
         )
-    if cast.never_needed:
-        who = cast.who(cast.never_needed)
-        script.parts |= Part.CROSSES
-        caption = f"A model may skip layers. In this run, {who} {who.verb('is', 'are')} never needed."
-        script.aside(caption, spotlight=cast.never_needed, dimmed=tiers)
+    _skipping(cast, script, step, tiers)
     script.parts |= Part.TIMELINE
 
     totals = Replay(cast.run).between(step.t, step.end)
@@ -78,6 +74,22 @@ def first_token(cast: Cast, script: Script) -> None:
         unit = max(again, key=cast.size)
         caption = f"The block that {cast.who([unit])} share was {cast.copied} {arrivals[unit]} times in that one pass."
         script.aside(caption.replace(" 2 times", " twice"), spotlight=frozenset([unit]))
+
+
+def _skipping(cast: Cast, script: Script, step: Step, dimmed: Part) -> None:
+    """Says which layers the input will jump over, before it does."""
+    later = frozenset(filter(cast.is_major, units_of(cast.computes) - units_of(cast.computes_in(step))))
+    claims = []
+    if cast.never_needed:
+        script.parts |= Part.CROSSES
+        who = cast.who(cast.never_needed)
+        claims.append(f"{who} {who.verb('is', 'are')} never needed")
+    if later:
+        who = cast.who(later)
+        claims.append(f"{who} {who.verb('is', 'are')} not needed for this {cast.summary.step_noun}")
+    if claims:
+        caption = f"A model may skip layers. Here {', and '.join(claims)}."
+        script.aside(caption, spotlight=cast.never_needed | later, dimmed=dimmed)
 
 
 def _the_rest(cast: Cast, step: Step, now: int, rest: list[Visit], waiting: int) -> str:
@@ -186,7 +198,8 @@ def _lead_in(cast: Cast, script: Script, step: Step, visits: list[Visit], first:
     stall = min([first.start, *(victim.t for victim in victims)]) - 1
     small = [visit for visit in visits if visit.start < first.start]
     if ran or small:
-        opening = f"Layers whose weights are {cast.on_fast} run right away" if ran else "The first layers are small"
+        first_ones = "The first layer is" if len(small) == 1 else "The first layers are"
+        opening = f"Layers whose weights are {cast.on_fast} run right away" if ran else f"{first_ones} small"
         if ran and any(cast.is_major(transfer.unit) for visit in small for transfer in visit.transfers):
             opening = f"The first layers are small, or {cast.on_fast} already"
         _stretch(script, f"{opening}. A chart records the time.", small, stall, seconds=3.6)

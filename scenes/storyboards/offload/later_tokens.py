@@ -1,6 +1,6 @@
 """The chapter in which all passes after the first go by as a time-lapse."""
 
-from scenes.storyboards.offload.caching import between_passes, head_start
+from scenes.storyboards.offload.caching import between_passes, had_head_start
 from scenes.storyboards.offload.cast import Cast, units_of
 from scenes.storyboards.offload.shots import Part, Script, steps_per_sum
 from scenes.storyboards.words import sentence
@@ -41,8 +41,8 @@ def remaining_tokens(cast: Cast, script: Script) -> None:
     caption = f"{calls}{_repetition(cast)} The chart now adds up {sums}."
     seconds = min(9.0, 3.0 + len(later))
     script.play(caption, end, script.slowdown_for(end, seconds), lapse=True)
-    if cast.caches and (saved := head_start(cast)):
-        caption = f"The first {noun} copied less: {format_bytes(saved)} of what it needed was loaded in advance."
+    if cast.caches and had_head_start(cast):
+        caption = f"The first {noun} copied fewer bytes, since the cache was filled in advance."
         script.aside(caption, dimmed=Part.STRIP | Part.GPU | Part.CPU | Part.DISK | Part.TEXT | Part.COUNTERS)
     _slow_first_reading(cast, script)
 
