@@ -33,7 +33,8 @@ def watch(browser, address, chapter):
     start = float(link.get_attribute("data-time"))
     link.click()
     assert until(f"!v.paused && v.currentTime > {start + 0.2} && v.currentTime") < start + 10
-    assert read("v.textTracks[1].activeCues[0].text") in link.text
+    # The link lands where one cue ends and the next begins, and the browser updates its list a little later.
+    assert until("v.textTracks[1].activeCues.length == 1 && v.textTracks[1].activeCues[0].text") in link.text
     assert MODEL in browser.find_element("css selector", "figcaption").text
     assert not read("window.hacked || document.querySelector('figure b, figure i, figure script')")
     fetched = read("performance.getEntriesByType('resource').map(entry => entry.name)")
