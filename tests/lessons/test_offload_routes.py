@@ -15,6 +15,7 @@ from tests.offloading.nets import WIDTH
 from tests.recordings import routed
 
 ALL = list(range(8))
+SAME, VARIES, OTHER_LAYERS = "brings in the same", "varies", "Not every pass needs the same layers"
 
 
 @pytest.fixture
@@ -63,12 +64,12 @@ def test_a_cache_starts_with_the_first_layers_only_if_they_ran_first(captions, r
 
 
 @pytest.mark.parametrize(
-    ("routes", "same"),
-    [([ALL, ALL], True), ([ALL, [4], [4]], True), ([[0, 1], [5]], False), ([ALL, [4], [5]], False)],
+    ("routes", "claim"),
+    [([ALL, ALL], SAME), ([ALL, [4], [4]], SAME), ([[0, 1], [5]], VARIES), ([ALL, [4], [5]], OTHER_LAYERS)],
 )
-def test_the_same_bytes_come_again_only_if_they_are_the_same_layers(captions, routes, same):
+def test_the_same_bytes_come_again_only_if_they_are_the_same_layers(captions, routes, claim):
     said = captions(routes)
-    assert ("brings in the same" in said, "on average" in said) == (same, not same)
+    assert [each for each in (SAME, VARIES, OTHER_LAYERS) if each in said] == [claim]
 
 
 @pytest.mark.parametrize(("routes", "filled"), [([ALL, ALL], True), ([[0, 4], ALL], False)])

@@ -97,8 +97,8 @@ def _the_rest(cast: Cast, step: Step, now: int, rest: list[Visit], waiting: int)
         return f"Nothing else has to be {cast.copied} to finish the pass."
     computes = cast.computes_in(step)
     for visit in rest if cast.caches else []:
-        used = units_of(compute for compute in computes if compute.end <= visit.start)
-        if any(t.unit in used and t.unit in cast.shared and cast.is_major(t.unit) for t in visit.transfers):
+        shared = {t.unit for t in visit.transfers if t.unit in cast.shared and cast.is_major(t.unit)}
+        if shared and shared & units_of(compute for compute in computes if compute.end <= visit.start):
             return f"And so on. Once {subject([visit.layer])} is reached, the shared block must be copied in again."
     end = "the last layer" if computes and computes[-1].module == cast.layers[-1].name else "the end of the pass"
     if waiting < _HARDLY_ANY_WAITING * step.dur:

@@ -16,8 +16,9 @@ def in_running_order(run: Run) -> list[Module]:
     ran, in_use = {compute.module for compute in computes}, {unit for compute in computes for unit in compute.units}
     # A module that never runs, but whose weights others use, is only a name for them.
     names = [module.name for module in declared if module.name in ran or not in_use.issuperset(module.units)]
-    row: list[str] = []
-    for path in _paths(computes, steps):
+    paths = _paths(computes, steps)
+    row = next(paths, [])
+    for path in paths:
         _merge(path, row, names)
     for name in names:
         if name not in ran:

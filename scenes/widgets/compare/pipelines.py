@@ -83,7 +83,7 @@ class PipelinesStage:
             )
         }
         picture["piles", "most"] = Label("at most", RIGHT, _TOPS[side] + 12, Type.SMALL + 2, theme.MUTED, align=1)
-        fullest = max(self.charts[side].stages, key=state.peak_bytes.__getitem__)
+        fullest = self.charts[side].fullest
         for stage in shown_stages(self.charts[side]):
             lane, x = chart["lane", lane_of(stage)], float(_PILES_LEFT)
             assert isinstance(lane, Box)
