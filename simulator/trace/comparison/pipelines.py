@@ -51,15 +51,26 @@ def _why_less(lean: Chart, full: Chart, full_name: str) -> str:
     if not lean.peak:
         return "It kept no activations." if lean.trains else "It runs no backward pass, so it keeps nothing for one."
     count, other_count = (chart.final.peak_count[chart.fullest] for chart in (lean, full))
-    # Shorter micro-batches are padded, and padding leaves activations too.
-    samples, other_samples = count * max(1, *lean.cut.sizes), other_count * max(1, *full.cut.sizes)
+    samples, other_samples = (_samples_held(chart, chart.fullest) for chart in (lean, full))
+    padded = ", padding included" * any(len(set(chart.cut.sizes)) > 1 for chart in (lean, full))
     each, other_each = lean.peak / samples, full.peak / other_samples
     if other_each / each > other_samples / samples:
+        # Two stages of one placement differ in every run, so that difference is no reason.
+        alike = [stage.layers for stage in lean.stages.values()] == [stage.layers for stage in full.stages.values()]
+        if alike and lean.fullest != full.fullest and (there := _samples_held(lean, full.fullest)) < other_samples:
+            return (
+                f"“{full_name}” peaks in stage {full.fullest}. There the other run holds fewer samples at once: "
+                f"{there:,} against {other_samples:,}{padded}."
+            )
         return f"That stage keeps less for each sample: {format_bytes(each)} against {format_bytes(other_each)}."
     if count < min(other_count, len(lean.cut.sizes)) and lean.cut.schedule == "1f1b" != full.cut.schedule:
         return (
             "It starts backward passes sooner, and each frees a micro-batch’s activations. "
             f"So it holds {count} at once, where “{full_name}” holds {other_count}."
         )
-    padded = ", padding included" * any(len(set(chart.cut.sizes)) > 1 for chart in (lean, full))
     return f"It holds the activations of fewer samples at once: {samples:,} against {other_samples:,}{padded}."
+
+
+def _samples_held(chart: Chart, stage: int) -> int:
+    """At most. Shorter micro-batches are padded, and padding leaves activations too."""
+    return chart.final.peak_count[stage] * max(1, *chart.cut.sizes)
