@@ -138,3 +138,38 @@ def test_a_shared_block_that_a_cache_drops_is_followed_until_it_is_back(tmp_path
 def test_layers_that_the_first_pass_jumps_over_are_named(captions, routes, skips):
     said = captions(routes)
     assert skips in said if skips else "may skip" not in said
+
+
+@pytest.mark.parametrize(
+    ("route", "options", "wasted"),
+    [
+        (ALL[1:], {}, "layer 0 takes room on the GPU"),
+        (ALL[:7], {}, None),
+        (ALL[1:], {"gpu": "200%"}, None),
+        (ALL[1:], {"policy": "lru"}, None),
+        ([0, 1, 2, 4, 5, 6, 7], {"cpu": "40%"}, "layer 3 takes room in CPU RAM"),
+    ],
+)
+def test_an_unused_layer_is_said_to_take_room_only_where_others_lacked_it(captions, route, options, wasted):
+    said = captions([route], **options)
+    assert wasted in said if wasted else "The plan came before" not in said
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "idle"), [("no_image", True), ("captioner", False), ("t5", False), ("toy", False)])
+def test_an_image_tower_without_an_image_is_explained(recording, name, idle):
+    assert ("an encoder for input other than text" in captions_of(tracereel.read(recording(name)))) == idle
+
+
+@pytest.mark.parametrize(("cpu", "bypassed"), [("20%", True), (0, False), ("200%", False)])
+def test_a_shared_block_is_said_to_bypass_the_slot_only_if_there_is_one(tmp_path, cpu, bypassed):
+    net = torch.nn.Sequential(
+        torch.nn.Embedding(4 * WIDTH, WIDTH),
+        *(torch.nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(8)),
+        torch.nn.Linear(WIDTH, 4 * WIDTH, bias=False),
+    )
+    net[-1].weight = net[0].weight
+    with tracereel.record(tmp_path / "run.jsonl"), torch.no_grad():
+        tracereel.offload(net, gpu="50%", cpu=cpu, policy="lru")(torch.tensor([0]))
+    said = captions_of(tracereel.read(tmp_path / "run.jsonl"))
+    assert ("the slot is too small" in said, "block must be copied in again" in said) == (bypassed, not bypassed)

@@ -8,6 +8,7 @@ from scenes.storyboards.offload.caching import making_room
 from scenes.storyboards.offload.cast import Cast, units_of
 from scenes.storyboards.offload.naming import subject
 from scenes.storyboards.offload.shots import Part, Script
+from scenes.storyboards.offload.skipping import skipping
 from scenes.storyboards.offload.visits import Visit, onsets_in, route_of, visits_in
 from scenes.storyboards.words import sentence
 from simulator.trace.events import Evict, Map, Step, Wait
@@ -40,7 +41,7 @@ def first_token(cast: Cast, script: Script) -> None:
             f"In one pass, {cast.input or 'the input'} goes through the layers in turn, and a result comes out.",
             dimmed=tiers,
         )
-    _skipping(cast, script, step, tiers)
+    skipping(cast, script, step, tiers)
     script.parts |= Part.TIMELINE
 
     totals = Replay(cast.run).between(step.t, step.end)
@@ -76,22 +77,6 @@ def first_token(cast: Cast, script: Script) -> None:
         script.aside(caption.replace(" 2 times", " twice"), spotlight=frozenset([unit]))
 
 
-def _skipping(cast: Cast, script: Script, step: Step, dimmed: Part) -> None:
-    """Says which layers the input will jump over, before it does."""
-    later = frozenset(filter(cast.is_major, units_of(cast.computes) - units_of(cast.computes_in(step))))
-    claims = []
-    if cast.never_needed:
-        script.parts |= Part.CROSSES
-        who = cast.who(cast.never_needed)
-        claims.append(f"{who} {who.verb('is', 'are')} never needed")
-    if later:
-        who = cast.who(later)
-        claims.append(f"{who} {who.verb('is', 'are')} not needed for this {cast.summary.step_noun}")
-    if claims:
-        caption = f"A model may skip layers. Here {', and '.join(claims)}."
-        script.aside(caption, spotlight=cast.never_needed | later, dimmed=dimmed)
-
-
 def _the_rest(cast: Cast, step: Step, now: int, rest: list[Visit], waiting: int) -> str:
     if not any(now < transfer.end < step.end for transfer in cast.streams):
         return f"Nothing else has to be {cast.copied} to finish the pass."
@@ -99,7 +84,10 @@ def _the_rest(cast: Cast, step: Step, now: int, rest: list[Visit], waiting: int)
     for visit in rest if cast.caches else []:
         shared = {t.unit for t in visit.transfers if t.unit in cast.shared and cast.is_major(t.unit)}
         if shared and shared & units_of(compute for compute in computes if compute.end <= visit.start):
-            return f"And so on. Once {subject([visit.layer])} is reached, the shared block must be copied in again."
+            who = subject([visit.layer])
+            if _bypasses_slot(cast, visit):
+                return f"And so on. For {who}, the shared block comes again, straight from disk: the slot is too small."
+            return f"And so on. Once {who} is reached, the shared block must be copied in again."
     end = "the last layer" if computes and computes[-1].module == cast.layers[-1].name else "the end of the pass"
     if waiting < _HARDLY_ANY_WAITING * step.dur:
         return f"And so on, to {end}. The {cast.copies} add up, with hardly any waiting."
@@ -244,13 +232,18 @@ def _other_route(cast: Cast, script: Script, visit: Visit) -> None:
     route, who = route_of(cast, visit), sentence(subject([visit.layer]).text)
     if len(route) > 1:
         caption = f"{who} lives on disk. It is read into the slot in CPU RAM, then copied to the GPU."
-    elif route == ["disk"] and not cast.tiers.get("cpu", cast.tiers["gpu"]).slot_bytes:
-        caption = f"{who} lives on disk, and comes straight from the file."
-    elif route == ["disk"]:
+    elif _bypasses_slot(cast, visit):
         caption = f"{who} does not fit the slot in CPU RAM, so it comes straight from the file."
+    elif route == ["disk"]:
+        caption = f"{who} lives on disk, and comes straight from the file."
     else:
         caption = f"{who} lives in {cast.phrase(route[0])}, so one copy brings it to the GPU."
     script.play(caption, visit.end, _slow_enough(script, visit, (visit.end - script.now) * 2 // 3))
+
+
+def _bypasses_slot(cast: Cast, visit: Visit) -> bool:
+    slot = cast.tiers["cpu"].slot_bytes if "cpu" in cast.tiers else 0
+    return route_of(cast, visit) == ["disk"] and 0 < slot < max(transfer.bytes for transfer in visit.transfers)
 
 
 def _slow_enough(script: Script, visit: Visit, longest: int) -> float:
