@@ -21,6 +21,7 @@ class Shot(Stretch):
     scene: Literal["model", "dealt", "shared", "batch", "cut", "flow", "bubble", "textbook", "fullest", "verdict"]
     piles: bool = False  # show the activations
     spotlight: tuple[int, ...] = ()  # the stages, or of two runs the run, that the caption speaks of
+    pile: int | None = None  # of two runs, the stage whose activations it compares, if not each one's fullest
     arriving: bool = False
 
     @property

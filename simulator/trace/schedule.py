@@ -48,6 +48,10 @@ class Chart:
     def name(self) -> str:
         return SCHEDULE_NAMES.get(self.cut.schedule, "another schedule")
 
+    @property
+    def placement(self) -> list[list[str]]:
+        return [stage.layers for stage in self.stages.values()]
+
     def busy(self, stage: int) -> int:
         return sum(work.dur for work in self.works if work.rank == stage)
 

@@ -1,16 +1,22 @@
-"""The reason that a comparison gives for one pipeline's smaller memory."""
+"""The names that a comparison gives two pipelines, and its reasons for less memory and more idle time."""
+
+from dataclasses import replace
 
 import pytest
 
+from scenes.compare import Compare
 from scenes.storyboards.compare.pipelines import pipelines_storyboard
-from simulator.trace.comparison.pipelines import compared_charts
+from scenes.widgets.pipeline.chart import ACTIVATIONS
+from simulator.trace.comparison.pipelines import chart_names, compared_charts, memory_verdict, time_verdict
 from simulator.trace.events import Cut, Stage, Work
+from simulator.trace.schedule import retimed
+from tests.lessons.screen import layout_faults, moments
 from tests.trace import by_hand
 
 
 def piped(folder, schedule, orders, sizes, per_sample=100):
     """`orders` lists each stage's passes, as in "F0 B0 | F0 B0". A second stage keeps twice as much as the first."""
-    run = by_hand.read(folder).run()
+    run = replace(by_hand.read(folder).run(), kind="pipeline")
     run.events[:] = [Cut(t=0, step=0, sizes=sizes, schedule=schedule)]
     for rank, order in enumerate(orders.split("|")):
         run.events.append(Stage(t=0, rank=rank, layers=[str(rank)], sizes=[1], bytes=1, parameters=1, trainable=1))
@@ -24,6 +30,8 @@ def piped(folder, schedule, orders, sizes, per_sample=100):
 GPIPE = "gpipe", "F0 F1 B0 B1"
 ALTERNATING = "1f1b", "F0 B0 F1 B1"
 FORWARD = "forward", "F0 F1", [4, 4], 0
+PEAKS_LAST = "gpipe", "F0 F1 B0 B1 | F0 F1 B0 B1", [4, 4]
+PEAKS_FIRST = "1f1b", "F0 F1 B0 B1 | F0 B0 F1 B1", [4, 4]
 
 
 @pytest.mark.parametrize(
@@ -35,13 +43,9 @@ FORWARD = "forward", "F0 F1", [4, 4], 0
         ((*GPIPE, [4, 4]), (*GPIPE, [2, 1]), "fewer samples at once: 4 against 8, padding included."),
         ((*GPIPE, [4, 4]), ("1f1b", "F0 B0", [2]), "fewer samples at once: 2 against 8."),
         ((*GPIPE, [4, 4]), (*ALTERNATING, [8, 8], 50), "keeps less for each sample: 50 B against 100 B."),
-        (
-            ("gpipe", "F0 F1 B0 B1 | F0 F1 B0 B1", [4, 4]),
-            ("1f1b", "F0 F1 B0 B1 | F0 B0 F1 B1", [4, 4]),
-            "“A” peaks in stage 1. There the other run holds fewer samples at once: 4 against 8.",
-        ),
+        (PEAKS_LAST, PEAKS_FIRST, "in stage 1. There the other run holds fewer samples at once: 4 against 8."),
         ((*GPIPE, [4, 4]), FORWARD, "It runs no backward pass, so it keeps nothing for one."),
-        (FORWARD, FORWARD, "Neither runs a backward pass, so neither keeps activations for one."),
+        (FORWARD, FORWARD, "Neither way clearly idles less here."),
     ],
 )
 def test_the_last_word_names_the_larger_cause(tmp_path, first, second, last_word):
@@ -49,3 +53,84 @@ def test_the_last_word_names_the_larger_cause(tmp_path, first, second, last_word
     captions = [beat.caption for beat in pipelines_storyboard(charts, ["A", "B"]).beats]
     assert captions[-1].endswith(last_word)
     assert any("backward (B)" in caption for caption in captions) == (first != FORWARD)
+    assert any("activations" in caption for caption in captions) == (first != FORWARD)
+    assert sum("Watch its activations" in caption for caption in captions) == 2 - [first, second].count(FORWARD)
+
+
+def test_the_lit_piles_are_those_that_the_caption_compares(tmp_path, manim_config):
+    scene = Compare(piped(tmp_path, *PEAKS_LAST), piped(tmp_path, *PEAKS_FIRST))
+    lit = [
+        {(side, pile.key[2]) for side in (0, 1) for pile in screen.named(side, "pile") if pile.is_filled(ACTIVATIONS)}
+        for _, _, screen in moments(scene)
+    ]
+    assert lit[-2:] == [{(0, 1), (1, 0)}, {(0, 1), (1, 1)}]
+
+
+def timed(folder, split, microbatches, schedule="forward", costs=None, delay=0):
+    """Each layer takes 1 ms and keeps 100 B, unless `costs` gives the stages' times. The rest start `delay` late."""
+    run = replace(by_hand.read(folder).run(), kind="pipeline")
+    run.settings["ranks"], works = len(split), []
+    run.events[:] = [Cut(t=0, step=0, sizes=[1] * microbatches, schedule=schedule)]
+    for rank, count in enumerate(split):
+        layers = [str(sum(split[:rank]) + index) for index in range(count)]
+        run.events.append(
+            Stage(t=0, rank=rank, layers=layers, sizes=[1] * count, bytes=count, parameters=1, trainable=1)
+        )
+        for phase in ["forward"] if schedule == "forward" else ["forward", "backward"]:
+            kept, cpu = 100 * count * (schedule != phase == "forward"), (costs or split)[rank] * 10**6
+            works += [
+                Work(t=0, rank=rank, dur=1, step=0, microbatch=index, phase=phase, cpu=cpu, kept=kept)
+                for index in range(microbatches)
+            ]
+    works = retimed(works, len(split), lambda work: work.cpu)
+    run.events += sorted((replace(w, t=w.t + delay * 10**6 * bool(w.rank)) for w in works), key=lambda work: work.t)
+    return run
+
+
+EVEN = {"split": [4, 4], "microbatches": 8}
+
+
+@pytest.mark.parametrize(
+    ("other", "reason"),
+    [
+        ({"microbatches": 2}, "as it fills and drains: even equal stages would wait 1 turn in 3, against 1 turn in 9."),
+        ({"split": [2] * 4}, "even equal stages would wait 3 turns in 11, against 1 turn in 9."),
+        ({"split": [2, 6]}, "waiting for stage 1, which works 1.5× as long as the average stage."),
+        ({"split": [7, 1], "microbatches": 4}, "waiting for stage 0, which works 1.8× as long as the average stage."),
+        ({"costs": [2, 6]}, "1.5× as long as the average stage. That may not repeat."),
+        ({"delay": 20}, "mostly through uneven passes or delays between them. That may not repeat."),
+        ({"microbatches": 7}, "Neither way clearly idles less here."),
+    ],
+)
+@pytest.mark.parametrize("swapped", [False, True])
+def test_more_idle_time_is_put_down_to_its_largest_cause(tmp_path, other, reason, swapped):
+    charts = compared_charts(timed(tmp_path, **EVEN), timed(tmp_path, **EVEN | other))
+    order = slice(None, None, -1 if swapped else 1)
+    said = time_verdict(charts[order], ["A", "B"][order])[-1]
+    assert said.startswith(("“B” idles more", "Neither"))
+    assert said.endswith(reason)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "names"),
+    [
+        ([4, 4], [2, 6], ["4+4 layers", "2+6 layers"]),
+        ([4, 4], [2, 3, 3], ["2 stages", "3 stages"]),
+        ([4, 4], [4, 4], ["first run", "second run"]),
+        ([1] * 19 + [2], [1] * 18 + [2, 1], ["first run", "second run"]),
+    ],
+)
+def test_runs_are_named_by_their_split_if_that_tells_them_apart(tmp_path, first, second, names):
+    assert chart_names(compared_charts(timed(tmp_path, first, 2), timed(tmp_path, second, 2))) == names
+
+
+def test_a_stage_with_fewer_layers_is_said_to_have_them(tmp_path):
+    charts = compared_charts(timed(tmp_path, [4, 4], 2, "gpipe"), timed(tmp_path, [2, 6], 2, "gpipe"))
+    assert "fewer layers, 4 against 6, and keeps less" in memory_verdict(charts, ["A", "B"])[-1].text
+
+
+@pytest.mark.parametrize("schedules", [("forward", "forward"), ("gpipe", "gpipe"), ("forward", "gpipe")])
+def test_long_names_leave_the_layout_whole(tmp_path, manim_config, schedules):
+    first = timed(tmp_path, [2] * 8, 16, schedules[0], costs=[20] * 8)
+    for _, _, screen in moments(Compare(first, timed(tmp_path, [1] * 7 + [9], 16, schedules[1]))):
+        assert layout_faults(screen) == []

@@ -5,57 +5,63 @@ from dataclasses import replace
 from scenes.storyboards.beats import Beat, Chapter, Storyboard
 from scenes.storyboards.pipeline import Shot, charted, play
 from scenes.storyboards.words import VERDICT, model_name
-from simulator.trace.comparison.pipelines import chart_verdict
+from simulator.trace.comparison.pipelines import memory_verdict, time_verdict
 from simulator.trace.schedule import Chart
+
+_RULES = {
+    "gpipe": "runs all micro-batches forward, and then all backward",
+    "1f1b": "runs a micro-batch backward as soon as it can",
+}
 
 
 def pipelines_storyboard(charts: list[Chart], names: list[str]) -> Storyboard[Shot]:
-    length = max(chart.length for chart in charts)
-    rules = {
-        "gpipe": "runs all micro-batches forward, and then all backward",
-        "1f1b": "runs a micro-batch backward as soon as it can",
-    }
+    """Without a backward pass there are no activations to compare, so the question is then about idle time."""
     trains = any(chart.trains for chart in charts)
-    opening = [
-        Beat(
-            f"{model_name(charts[0].run)} is split into stages, one for each device, and run in two ways. Which "
-            "needs less memory, and why?",
-            Shot("dealt", arriving=True),
-            2.4,
-        ),
-        Beat(
-            "Each batch is cut into micro-batches. A chart will show when each runs forward (F)"
-            f"{' and backward (B)' * trains}.",
-            Shot("flow"),
-        ),
-        Beat(
-            "Each forward pass leaves activations in its stage, until the backward pass has used them."
-            if trains
-            else "Activations pile up in a stage only if a backward pass will need them.",
-            Shot("flow", piles=True),
-        ),
-    ]
-    plays = [
-        play(
-            chart,
-            f"“{name}” {rules.get(chart.cut.schedule, 'runs each micro-batch forward only')}. Watch its activations.",
-            0,
-            length,
-            11.0,
-            piles=True,
-            spotlight=(index,),
-        )
-        for index, (chart, name) in enumerate(zip(charts, names, strict=True))
-    ]
-    time, *memory = chart_verdict(charts, names)
-    end = Shot("flow", start=length, end=length, piles=True)
-    closing = [
-        Beat(time, replace(end, scene="bubble")),
-        *(Beat(line, replace(end, scene="fullest")) for line in memory),
-    ]
+    merit = "needs less memory" if trains else "idles less"
     chapters = [
-        Chapter("question", "Which way needs less memory?", opening),
-        Chapter("flow", "One step of each", plays),
-        Chapter("verdict", VERDICT, closing),
+        Chapter("question", f"Which way {merit}?", _opening(charts[0], merit, trains)),
+        Chapter("flow", "One step of each", _plays(charts, names, trains)),
+        Chapter("verdict", VERDICT, _closing(charts, names, trains)),
     ]
     return charted(charts, chapters, [])
+
+
+def _opening(chart: Chart, merit: str, trains: bool) -> list[Beat[Shot]]:
+    name = model_name(chart.run)
+    question = (
+        f"{'A toy model' if name == 'toy' else name} is split into stages, one for each device, "
+        f"and run in two ways. Which {merit}, and why?"
+    )
+    charting = (
+        "Each batch is cut into micro-batches. A chart will show when each runs forward (F)"
+        f"{' and backward (B)' * trains}."
+    )
+    beats = [Beat(question, Shot("dealt", arriving=True), 2.4), Beat(charting, Shot("flow"))]
+    if trains:
+        caption = (
+            "In training, each forward pass leaves activations in its stage, until the backward pass has used them."
+        )
+        beats.append(Beat(caption, Shot("flow", piles=True)))
+    return beats
+
+
+def _plays(charts: list[Chart], names: list[str], piles: bool) -> list[Beat[Shot]]:
+    length = max(chart.length for chart in charts)
+    rules = [_RULES.get(chart.cut.schedule, "runs each micro-batch forward only") for chart in charts]
+    if rules[0] == rules[1]:
+        rules[1] = "follows the same rule"
+    beats = []
+    for side, chart in enumerate(charts):
+        caption = f"“{names[side]}” {rules[side]}.{' Watch its activations.' * chart.trains}"
+        beats.append(play(chart, caption, 0, length, 11.0, piles=piles, spotlight=(side,)))
+    return beats
+
+
+def _closing(charts: list[Chart], names: list[str], trains: bool) -> list[Beat[Shot]]:
+    length = max(chart.length for chart in charts)
+    end = Shot("bubble", start=length, end=length, piles=trains)
+    memory = memory_verdict(charts, names) if trains else []
+    return [
+        *(Beat(line, end) for line in time_verdict(charts, names)),
+        *(Beat(text, replace(end, scene="fullest", pile=stage)) for text, stage in memory),
+    ]

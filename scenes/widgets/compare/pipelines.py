@@ -12,8 +12,7 @@ from scenes.widgets.pipeline.devices import DEVICES_HEIGHT, DEVICES_TOP_ALONE, D
 from scenes.widgets.shapes import Box, Label, Picture, dimmed, within
 from scenes.widgets.theme import MARGIN, RIGHT, Type
 from scenes.widgets.timeline import Timeline, speed
-from simulator.trace.comparison.pipelines import chart_traits, compared_charts
-from simulator.trace.comparison.sides import side_names
+from simulator.trace.comparison.pipelines import chart_names, compared_charts
 from simulator.trace.quantities import format_bytes
 from simulator.trace.replay import Replay
 from simulator.trace.stages import Stages
@@ -26,7 +25,7 @@ _CHART_RIGHT, _PILES_LEFT, _PILES_ROOM = 1330, 1400, 330
 class PipelinesStage:
     def __init__(self, first: Run, second: Run) -> None:
         self.charts = compared_charts(first, second)
-        self._names = side_names([chart_traits(chart) for chart in self.charts])
+        self._names = chart_names(self.charts)
         self.storyboard = pipelines_storyboard(self.charts, self._names)
         self._replays = [Replay(chart.timed) for chart in self.charts]
         self._length = max(chart.length for chart in self.charts)
@@ -52,7 +51,7 @@ class PipelinesStage:
 
     def _stages(self, arrival: float) -> Picture:
         """One row of devices if both runs place the layers alike, and else a row for each."""
-        alike = len({tuple(len(stage.layers) for stage in chart.stages.values()) for chart in self.charts}) == 1
+        alike = self.charts[0].placement == self.charts[1].placement
         picture = key([Meaning("weights", theme.RESIDENT)])
         for side, top in enumerate([DEVICES_TOP_ALONE] if alike else [top + 60 for top in _TOPS]):
             devices = Devices(self.charts[side], top, DEVICES_HEIGHT)
@@ -66,12 +65,12 @@ class PipelinesStage:
 
     def _timeline_of(self, side: int, idle: bool) -> Timeline:
         top = _TOPS[side] + 40
-        return stage_timeline(
-            self.charts[side], idle, self._length, top, top + min(264, 46 * len(self.charts[side].stages)), _CHART_RIGHT
-        )
+        bottom = top + min(264, 70 * len(self.charts[side].stages))
+        right = _CHART_RIGHT if any(chart.trains for chart in self.charts) else RIGHT
+        return stage_timeline(self.charts[side], idle, self._length, top, bottom, right)
 
     def _piles(self, side: int, state: Stages, chart: Picture, shot: Shot) -> Picture:
-        at_peak, only_fullest = shot.start == self._length, shot.scene == "fullest"
+        at_peak, only_one = shot.start == self._length, shot.scene == "fullest"
         scale = _PILES_ROOM / max(1, *(each.peak for each in self.charts))
         picture: Picture = {
             ("piles",): Label(
@@ -83,7 +82,7 @@ class PipelinesStage:
             )
         }
         picture["piles", "most"] = Label("at most", RIGHT, _TOPS[side] + 12, Type.SMALL + 2, theme.MUTED, align=1)
-        fullest = self.charts[side].fullest
+        lit = self.charts[side].fullest if shot.pile is None else shot.pile
         for stage in shown_stages(self.charts[side]):
             lane, x = chart["lane", lane_of(stage)], float(_PILES_LEFT)
             assert isinstance(lane, Box)
@@ -100,5 +99,5 @@ class PipelinesStage:
                     x, lane.y, size * scale, lane.height, ACTIVATIONS, edge, radius=3, z=1
                 )
                 x += size * scale
-            picture |= dimmed(pile) if only_fullest and stage != fullest else pile
+            picture |= dimmed(pile) if only_one and stage != lit else pile
         return picture

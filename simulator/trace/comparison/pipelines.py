@@ -1,9 +1,20 @@
-"""Two pipeline runs side by side: which needs less memory, and why."""
+"""Two pipeline runs side by side: which idles less, which needs less memory, and why."""
+
+from typing import NamedTuple
 
 from simulator.errors import InputError
+from simulator.trace.comparison.bubbles import why_idler
+from simulator.trace.comparison.sides import side_names
 from simulator.trace.quantities import format_bytes, format_share, format_time
 from simulator.trace.schedule import Chart
 from simulator.trace.trace import Run
+
+_LONGEST_SPLIT = 16  # characters
+
+
+class Finding(NamedTuple):
+    text: str
+    stage: int | None = None  # the stage that it compares in both runs, if not each one's fullest
 
 
 def compared_charts(first: Run, second: Run) -> list[Chart]:
@@ -18,7 +29,16 @@ def compared_charts(first: Run, second: Run) -> list[Chart]:
     return charts
 
 
-def chart_traits(chart: Chart) -> dict[str, str]:
+def chart_names(charts: list[Chart]) -> list[str]:
+    traits = list(map(_traits, charts))
+    splits = ["+".join(str(len(layers)) for layers in chart.placement) for chart in charts]
+    # Another number of stages implies another split.
+    if len(charts[0].stages) == len(charts[1].stages) and max(map(len, splits)) <= _LONGEST_SPLIT:
+        traits = [each | {"split": f"{split} layers"} for each, split in zip(traits, splits, strict=True)]
+    return side_names(traits)
+
+
+def _traits(chart: Chart) -> dict[str, str]:
     sizes = chart.cut.sizes
     return {
         "schedule": chart.name,
@@ -28,47 +48,58 @@ def chart_traits(chart: Chart) -> dict[str, str]:
     }
 
 
-def chart_verdict(charts: list[Chart], names: list[str]) -> list[str]:
+def time_verdict(charts: list[Chart], names: list[str]) -> list[str]:
     times = " and ".join(f"{format_time(chart.length)} for “{name}”" for chart, name in zip(charts, names, strict=True))
     idle = " and ".join(format_share(chart.bubble) for chart in charts)
     (less, _), (more, name) = sorted((sum(map(c.busy, c.stages)), n) for c, n in zip(charts, names, strict=True))
-    work = f" The passes themselves took {more / max(1, less):.1f}× as long in “{name}”." * (more > 1.15 * less)
-    return [f"A step takes {times}, with {idle} idle.{work}", *_memory(charts, names)]
+    work = f"The passes themselves took {more / max(1, less):.1f}× as long in “{name}”." * (more > 1.15 * less)
+    tie = "Neither way clearly idles less here." * (not any(chart.trains for chart in charts))
+    return list(filter(None, [f"A step takes {times}, with {idle} idle.", work, why_idler(charts, names) or tie]))
 
 
-def _memory(charts: list[Chart], names: list[str]) -> list[str]:
+def memory_verdict(charts: list[Chart], names: list[str]) -> list[Finding]:
     (lean, lean_name), (full, full_name) = sorted(zip(charts, names, strict=True), key=lambda pair: pair[0].peak)
     peaks = f"{format_bytes(lean.peak)} against {format_bytes(full.peak)}"
     if not any(chart.trains for chart in charts):
-        return ["Neither runs a backward pass, so neither keeps activations for one."]
+        return [Finding("Neither runs a backward pass, so neither keeps activations for one.")]
     if lean.peak >= 0.95 * full.peak:
-        return [f"Their fullest stages hold about as many activations: {peaks}."]
-    return [f"“{lean_name}” needs less memory: its fullest stage holds {peaks}.", _why_less(lean, full, full_name)]
+        return [Finding(f"Their fullest stages hold about as many activations: {peaks}.")]
+    return [
+        Finding(f"“{lean_name}” needs less memory: its fullest stage holds {peaks}."),
+        _why_less(lean, full, full_name),
+    ]
 
 
-def _why_less(lean: Chart, full: Chart, full_name: str) -> str:
+def _why_less(lean: Chart, full: Chart, full_name: str) -> Finding:
     """A peak is the samples held times the bytes kept for each. The factor that differs more is the reason."""
     if not lean.peak:
-        return "It kept no activations." if lean.trains else "It runs no backward pass, so it keeps nothing for one."
+        return Finding(
+            "It kept no activations." if lean.trains else "It runs no backward pass, so it keeps nothing for one."
+        )
     count, other_count = (chart.final.peak_count[chart.fullest] for chart in (lean, full))
     samples, other_samples = (_samples_held(chart, chart.fullest) for chart in (lean, full))
     padded = ", padding included" * any(len(set(chart.cut.sizes)) > 1 for chart in (lean, full))
     each, other_each = lean.peak / samples, full.peak / other_samples
     if other_each / each > other_samples / samples:
         # Two stages of one placement differ in every run, so that difference is no reason.
-        alike = [stage.layers for stage in lean.stages.values()] == [stage.layers for stage in full.stages.values()]
+        alike = lean.placement == full.placement
         if alike and lean.fullest != full.fullest and (there := _samples_held(lean, full.fullest)) < other_samples:
-            return (
+            return Finding(
                 f"“{full_name}” peaks in stage {full.fullest}. There the other run holds fewer samples at once: "
-                f"{there:,} against {other_samples:,}{padded}."
+                f"{there:,} against {other_samples:,}{padded}.",
+                full.fullest,
             )
-        return f"That stage keeps less for each sample: {format_bytes(each)} against {format_bytes(other_each)}."
+        layers, other_layers = (len(chart.placement[chart.fullest]) for chart in (lean, full))
+        fewer = f"has fewer layers, {layers} against {other_layers}, and " * (layers < other_layers)
+        return Finding(
+            f"That stage {fewer}keeps less for each sample: {format_bytes(each)} against {format_bytes(other_each)}."
+        )
     if count < min(other_count, len(lean.cut.sizes)) and lean.cut.schedule == "1f1b" != full.cut.schedule:
-        return (
+        return Finding(
             "It starts backward passes sooner, and each frees a micro-batch’s activations. "
             f"So it holds {count} at once, where “{full_name}” holds {other_count}."
         )
-    return f"It holds the activations of fewer samples at once: {samples:,} against {other_samples:,}{padded}."
+    return Finding(f"It holds the activations of fewer samples at once: {samples:,} against {other_samples:,}{padded}.")
 
 
 def _samples_held(chart: Chart, stage: int) -> int:

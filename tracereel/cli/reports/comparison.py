@@ -4,8 +4,8 @@ import json
 from typing import Any
 
 from simulator.trace.comparison.offloads import Comparison
-from simulator.trace.comparison.pipelines import chart_traits, chart_verdict, compared_charts
-from simulator.trace.comparison.sides import require_same_kind, side_names
+from simulator.trace.comparison.pipelines import chart_names, compared_charts, memory_verdict, time_verdict
+from simulator.trace.comparison.sides import require_same_kind
 from simulator.trace.quantities import format_bytes, format_share, format_time
 from simulator.trace.summary import run_conditions
 from simulator.trace.trace import Run
@@ -31,7 +31,7 @@ def _offloads(first: Run, second: Run) -> Report:
 
 def _pipelines(first: Run, second: Run) -> Report:
     charts = compared_charts(first, second)
-    names = side_names([chart_traits(chart) for chart in charts])
+    names = chart_names(charts)
     rows = {
         "Step, rebuilt from CPU times" if charts[0].rebuilt else "Step": [
             format_time(chart.length) for chart in charts
@@ -39,7 +39,8 @@ def _pipelines(first: Run, second: Run) -> Report:
         "Idle": [format_share(chart.bubble) for chart in charts],
         "Activations, at most": [format_bytes(chart.peak) for chart in charts],
     }
-    return names, rows, list(map(chart_figures, charts)), chart_verdict(charts, names)
+    verdict = [*time_verdict(charts, names), *(finding.text for finding in memory_verdict(charts, names))]
+    return names, rows, list(map(chart_figures, charts)), verdict
 
 
 def report_comparison(first: Run, second: Run, as_json: bool) -> None:
