@@ -158,7 +158,7 @@ def test_an_unused_layer_is_said_to_take_room_only_where_others_lacked_it(captio
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "idle"), [("no_image", True), ("captioner", False), ("t5", False), ("toy", False)])
 def test_an_image_tower_without_an_image_is_explained(recording, name, idle):
-    assert ("an encoder for input other than text" in captions_of(tracereel.read(recording(name)))) == idle
+    assert ("an encoder for images or other media" in captions_of(tracereel.read(recording(name)))) == idle
 
 
 @pytest.mark.parametrize(("cpu", "bypassed"), [("20%", True), (0, False), ("200%", False)])
