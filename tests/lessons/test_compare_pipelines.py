@@ -38,7 +38,7 @@ PEAKS_FIRST = "1f1b", "F0 F1 B0 B1 | F0 B0 F1 B1", [4, 4]
     ("first", "second", "last_word"),
     [
         ((*GPIPE, [4, 4]), (*ALTERNATING, [4, 4]), "So it holds 1 at once, where “A” holds 2."),
-        ((*GPIPE, [4, 4]), (*GPIPE, [4, 4], 50), "keeps less for each sample: 50 B against 100 B."),
+        ((*GPIPE, [4, 4]), (*GPIPE, [4, 4], 50), "keeps less for each micro-batch: 200 B against 400 B."),
         ((*GPIPE, [4, 4]), (*GPIPE, [2, 2]), "fewer samples at once: 4 against 8."),
         ((*GPIPE, [4, 4]), (*GPIPE, [2, 1]), "fewer samples at once: 4 against 8, padding included."),
         ((*GPIPE, [4, 4]), ("1f1b", "F0 B0", [2]), "fewer samples at once: 2 against 8."),
@@ -93,8 +93,8 @@ EVEN = {"split": [4, 4], "microbatches": 8}
 @pytest.mark.parametrize(
     ("other", "reason"),
     [
-        ({"microbatches": 2}, "as it fills and drains: even equal stages would wait 1 turn in 3, against 1 turn in 9."),
-        ({"split": [2] * 4}, "even equal stages would wait 3 turns in 11, against 1 turn in 9."),
+        ({"microbatches": 2}, "With equal stages, that alone is 33%, against 11%."),
+        ({"split": [2] * 4}, "that alone is 27%, against 11%."),
         ({"split": [2, 6]}, "waiting for stage 1, which works 1.5× as long as the average stage."),
         ({"split": [7, 1], "microbatches": 4}, "waiting for stage 0, which works 1.8× as long as the average stage."),
         ({"costs": [2, 6]}, "1.5× as long as the average stage. That may not repeat."),
@@ -106,9 +106,28 @@ EVEN = {"split": [4, 4], "microbatches": 8}
 def test_more_idle_time_is_put_down_to_its_largest_cause(tmp_path, other, reason, swapped):
     charts = compared_charts(timed(tmp_path, **EVEN), timed(tmp_path, **EVEN | other))
     order = slice(None, None, -1 if swapped else 1)
-    said = time_verdict(charts[order], ["A", "B"][order])[-1]
+    said = time_verdict(charts[order], ["A", "B"][order])[1]
     assert said.startswith(("“B” idles more", "Neither"))
     assert said.endswith(reason)
+
+
+@pytest.mark.parametrize(
+    ("other", "last_word"),
+    [
+        ({"microbatches": 2}, "Less idling need not be faster: added up, the passes of “A” took 4.0× as long."),
+        ({"microbatches": 9, "costs": [8, 8]}, "Added up, the passes of “B” took 2.2× as long as the other run’s."),
+        ({"microbatches": 2, "costs": [32, 32]}, "Added up, the passes of “B” took 2.0× as long as the other run’s."),
+    ],
+)
+def test_a_run_that_idles_less_is_not_left_looking_faster(tmp_path, other, last_word):
+    charts = compared_charts(timed(tmp_path, **EVEN), timed(tmp_path, **EVEN | other))
+    assert time_verdict(charts, ["A", "B"])[-1] == last_word
+
+
+def test_a_layer_is_as_wide_in_both_placements(tmp_path, manim_config):
+    _, _, screen = next(moments(Compare(timed(tmp_path, [4, 4], 2), timed(tmp_path, [2, 6], 2))))
+    widths = [box.width for side in (0, 1) for box in screen.named(side, "layer") if not box.text]
+    assert widths == pytest.approx([widths[0]] * 16)
 
 
 @pytest.mark.parametrize(

@@ -53,8 +53,11 @@ class PipelinesStage:
         """One row of devices if both runs place the layers alike, and else a row for each."""
         alike = self.charts[0].placement == self.charts[1].placement
         picture = key([Meaning("weights", theme.RESIDENT)])
-        for side, top in enumerate([DEVICES_TOP_ALONE] if alike else [top + 60 for top in _TOPS]):
-            devices = Devices(self.charts[side], top, DEVICES_HEIGHT)
+        tops = [DEVICES_TOP_ALONE] if alike else [top + 60 for top in _TOPS]
+        rows = [Devices(self.charts[side], top, DEVICES_HEIGHT) for side, top in enumerate(tops)]
+        scale = min(devices.weight_scale for devices in rows)
+        for side, devices in enumerate(rows):
+            devices.weight_scale = scale  # A layer is as wide in one row as in the other.
             drawn = devices.title()
             for rank in devices.boxes:
                 drawn |= devices.frame(rank, backward=False) | devices.layers(rank, arrival if alike else 1.0)

@@ -28,7 +28,7 @@ class Devices:
         self.boxes = {
             stage: Box(LEFT + index * (width + _GAP), top, width, height) for index, stage in enumerate(shown)
         }
-        self._weight_scale = (width - 20) / max(1, *(sum(stage.sizes) for stage in chart.stages.values()))
+        self.weight_scale = (width - 20) / max(1, *(sum(stage.sizes) for stage in chart.stages.values()))
         self._model_scale = (RIGHT - LEFT) / max(1, sum(sum(stage.sizes) for stage in chart.stages.values()))
 
     def layers(self, rank: int, dealt: float, only_shared: bool = False) -> Picture:
@@ -42,8 +42,8 @@ class Devices:
         for at, (name, size, before) in enumerate(
             zip(stage.layers, stage.sizes, accumulate(stage.sizes, initial=0), strict=False)
         ):
-            x = lerp(start + before * scale, home + before * self._weight_scale, share)
-            width = size * lerp(scale, self._weight_scale * (rank in self.boxes), share)
+            x = lerp(start + before * scale, home + before * self.weight_scale, share)
+            width = size * lerp(scale, self.weight_scale * (rank in self.boxes), share)
             if width > 0:
                 edge = theme.PANEL if width > 7 else None
                 box = Box(min(x, RIGHT), y, width, height, theme.RESIDENT, edge, 3, z=2)

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from statistics import fmean
 
-from simulator.trace.quantities import counted
+from simulator.trace.quantities import format_share
 from simulator.trace.schedule import Chart, retimed
 
 _CLEAR_GAP = 0.04  # of all the stages' time
@@ -23,8 +23,8 @@ def why_idler(charts: list[Chart], names: list[str]) -> str | None:
         return f"“{name}” idles more, mostly through uneven passes or delays between them. That may not repeat."
     if filling >= unequal:
         return (
-            f"“{name}” idles more as it fills and drains: even equal stages would wait "
-            f"{_turns(idle)}, against {_turns(busy)}."
+            f"“{name}” idles more at the start and the end, when only some stages have work. With equal stages, "
+            f"that alone is {format_share(idle.textbook_bubble)}, against {format_share(busy.textbook_bubble)}."
         )
     if _overload(idle) < _LESS_EQUAL * _overload(busy):
         return f"Both have unequal stages, and “{name}” loses more time to that."
@@ -48,8 +48,3 @@ def _steady_bubble(chart: Chart) -> float:
 def _overload(chart: Chart) -> float:
     times = list(map(chart.busy, chart.stages))
     return max(times) / max(1, fmean(times))
-
-
-def _turns(chart: Chart) -> str:
-    idle = len(chart.stages) - 1
-    return f"{counted(idle, 'turn')} in {idle + len(chart.cut.sizes):,}" if idle else "none"

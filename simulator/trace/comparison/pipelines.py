@@ -51,10 +51,25 @@ def _traits(chart: Chart) -> dict[str, str]:
 def time_verdict(charts: list[Chart], names: list[str]) -> list[str]:
     times = " and ".join(f"{format_time(chart.length)} for “{name}”" for chart, name in zip(charts, names, strict=True))
     idle = " and ".join(format_share(chart.bubble) for chart in charts)
-    (less, _), (more, name) = sorted((sum(map(c.busy, c.stages)), n) for c, n in zip(charts, names, strict=True))
-    work = f"The passes themselves took {more / max(1, less):.1f}× as long in “{name}”." * (more > 1.15 * less)
     tie = "Neither way clearly idles less here." * (not any(chart.trains for chart in charts))
-    return list(filter(None, [f"A step takes {times}, with {idle} idle.", work, why_idler(charts, names) or tie]))
+    reason = why_idler(charts, names)
+    lines = [
+        f"A step takes {times}, with {idle} idle.",
+        reason or tie,
+        _work(charts, names, one_idles_more=bool(reason)),
+    ]
+    return list(filter(None, lines))
+
+
+def _work(charts: list[Chart], names: list[str], one_idles_more: bool) -> str | None:
+    totals = [sum(map(chart.busy, chart.stages)) for chart in charts]
+    less, more = sorted((0, 1), key=totals.__getitem__)
+    if totals[more] <= 1.15 * totals[less]:
+        return None
+    ratio = f"{totals[more] / max(1, totals[less]):.1f}× as long"
+    if one_idles_more and charts[more].bubble < charts[less].bubble and charts[more].length > charts[less].length:
+        return f"Less idling need not be faster: added up, the passes of “{names[more]}” took {ratio}."
+    return f"Added up, the passes of “{names[more]}” took {ratio} as the other run’s."
 
 
 def memory_verdict(charts: list[Chart], names: list[str]) -> list[Finding]:
@@ -65,7 +80,7 @@ def memory_verdict(charts: list[Chart], names: list[str]) -> list[Finding]:
     if lean.peak >= 0.95 * full.peak:
         return [Finding(f"Their fullest stages hold about as many activations: {peaks}.")]
     return [
-        Finding(f"“{lean_name}” needs less memory: its fullest stage holds {peaks}."),
+        Finding(f"“{lean_name}” needs less memory for activations: its fullest stage holds {peaks}."),
         _why_less(lean, full, full_name),
     ]
 
@@ -91,9 +106,11 @@ def _why_less(lean: Chart, full: Chart, full_name: str) -> Finding:
             )
         layers, other_layers = (len(chart.placement[chart.fullest]) for chart in (lean, full))
         fewer = f"has fewer layers, {layers} against {other_layers}, and " * (layers < other_layers)
-        return Finding(
-            f"That stage {fewer}keeps less for each sample: {format_bytes(each)} against {format_bytes(other_each)}."
-        )
+        # The piles show micro-batches, but only those of one size can be compared.
+        rows = samples // count
+        item, rows = ("micro-batch", rows) if rows == other_samples // other_count else ("sample", 1)
+        sizes = f"{format_bytes(rows * each)} against {format_bytes(rows * other_each)}"
+        return Finding(f"Its fullest stage {fewer}keeps less for each {item}: {sizes}.")
     if count < min(other_count, len(lean.cut.sizes)) and lean.cut.schedule == "1f1b" != full.cut.schedule:
         return Finding(
             "It starts backward passes sooner, and each frees a micro-batch’s activations. "
