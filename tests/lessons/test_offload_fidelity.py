@@ -296,6 +296,18 @@ def test_a_time_lapse_aims_its_arrows_where_copies_land(recording, name):
     assert aimed and all(aimed)
 
 
+@pytest.mark.parametrize("name", ["toy", "prefetched", pytest.param("no_image", marks=pytest.mark.slow)])
+def test_a_time_lapse_lights_as_much_of_a_slot_as_was_ever_filled(recording, name):
+    run = tracereel.read(recording(name)).run()
+    stage = Offload(run).stage
+    lapse = Lapse(stage.cast, stage.floor, 0, run.last_moment)
+    for kind in ("gpu", "cpu"):
+        filled = max(
+            sum(held.bytes for held in state.held[kind].values() if held.passing) for _, state in Replay(run).walk()
+        )
+        assert sum(box.width for box in lapse.busy(kind)) / stage.floor.scale == pytest.approx(filled)
+
+
 def test_a_time_lapse_never_names_a_kept_layer_as_landing_elsewhere(recording):
     stage, beside_kept = Offload(tracereel.read(recording("farthest")).run()).stage, []
     for beat, tenth in product(stage.storyboard.beats, range(10)):

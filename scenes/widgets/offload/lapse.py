@@ -59,7 +59,10 @@ class Lapse:
         kind = self._cast.kind(copy.dst)
         if self._cast.caches and kind == "gpu" and copy.offset is not None:
             return self._floor.at(kind, copy.offset, copy.bytes)
-        return self._floor.slot(kind, max(self._cast.tiers[kind].slot_bytes, self._cast.size(copy.unit)))
+        tier = self._cast.tiers[kind]
+        # A slot may be sized for a layer that never comes.
+        filled = min(tier.slot_bytes, tier.peak_bytes - tier.placed_bytes)
+        return self._floor.slot(kind, max(filled, self._cast.size(copy.unit)))
 
 
 def _long_stays(cast: Cast, start: int, end: int) -> Iterator[tuple[Transfer, int]]:
