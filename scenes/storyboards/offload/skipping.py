@@ -19,7 +19,8 @@ def skipping(cast: Cast, script: Script, step: Step, tiers: Part) -> None:
         caption = f"A model may skip layers. Here {', and '.join(claims)}."
         script.aside(caption, spotlight=cast.never_needed | later, dimmed=tiers)
     if tower := _idle_tower(cast):
-        caption = "Among them is an encoder for images or other media. This input is only text."
+        who = cast.who(tower)
+        caption = f"Of these, {who} {who.verb('is', 'are')} an encoder for images or other media. The input is text."
         script.aside(caption, spotlight=tower, dimmed=tiers, brackets_encoder=True)
     _wasted_room(cast, script)
 
