@@ -148,6 +148,14 @@ def test_a_stage_with_fewer_layers_is_said_to_have_them(tmp_path):
     assert "fewer layers, 4 against 6, and keeps less" in memory_verdict(charts, ["A", "B"])[-1].text
 
 
+@pytest.mark.parametrize(("split", "differ"), [([2, 6], True), ([4, 4], False)])
+def test_weights_join_the_verdict_if_the_heaviest_stages_differ(tmp_path, split, differ):
+    charts = compared_charts(timed(tmp_path, [4, 4], 2, "gpipe"), timed(tmp_path, split, 2, "gpipe"))
+    last = pipelines_storyboard(charts, ["A", "B"]).beats[-1]
+    assert last.caption.endswith("4 B for “A” and 6 B for “B”.") == differ
+    assert (last.shot.scene == "dealt") == differ
+
+
 @pytest.mark.parametrize("schedules", [("forward", "forward"), ("gpipe", "gpipe"), ("forward", "gpipe")])
 def test_long_names_leave_the_layout_whole(tmp_path, manim_config, schedules):
     first = timed(tmp_path, [2] * 8, 16, schedules[0], costs=[20] * 8)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from scenes.storyboards.beats import Beat, Chapter, Storyboard
 from scenes.storyboards.pipeline import Shot, charted, play
 from scenes.storyboards.words import VERDICT, model_name
-from simulator.trace.comparison.pipelines import memory_verdict, time_verdict
+from simulator.trace.comparison.pipelines import memory_verdict, time_verdict, weights_verdict
 from simulator.trace.schedule import Chart
 
 _RULES = {
@@ -60,8 +60,8 @@ def _plays(charts: list[Chart], names: list[str], piles: bool) -> list[Beat[Shot
 def _closing(charts: list[Chart], names: list[str], trains: bool) -> list[Beat[Shot]]:
     length = max(chart.length for chart in charts)
     end = Shot("bubble", start=length, end=length, piles=trains)
-    memory = memory_verdict(charts, names) if trains else []
-    return [
-        *(Beat(line, end) for line in time_verdict(charts, names)),
-        *(Beat(text, replace(end, scene="fullest", pile=stage)) for text, stage in memory),
-    ]
+    beats = [Beat(line, end) for line in time_verdict(charts, names)]
+    if trains:
+        beats += [Beat(text, replace(end, scene="fullest", pile=at)) for text, at in memory_verdict(charts, names)]
+        beats += [Beat(line, Shot("dealt")) for line in weights_verdict(charts, names)]
+    return beats

@@ -10,6 +10,7 @@ from simulator.trace.schedule import Chart
 from simulator.trace.trace import Run
 
 _LONGEST_SPLIT = 16  # characters
+_ALIKE = 0.95  # of the larger size
 
 
 class Finding(NamedTuple):
@@ -77,12 +78,21 @@ def memory_verdict(charts: list[Chart], names: list[str]) -> list[Finding]:
     peaks = f"{format_bytes(lean.peak)} against {format_bytes(full.peak)}"
     if not any(chart.trains for chart in charts):
         return [Finding("Neither runs a backward pass, so neither keeps activations for one.")]
-    if lean.peak >= 0.95 * full.peak:
+    if lean.peak >= _ALIKE * full.peak:
         return [Finding(f"Their fullest stages hold about as many activations: {peaks}.")]
     return [
         Finding(f"“{lean_name}” needs less memory for activations: its fullest stage holds {peaks}."),
         _why_less(lean, full, full_name),
     ]
+
+
+def weights_verdict(charts: list[Chart], names: list[str]) -> list[str]:
+    """With two placements, the weights can outweigh the difference in activations."""
+    heaviest = [max(stage.bytes for stage in chart.stages.values()) for chart in charts]
+    if min(heaviest) >= _ALIKE * max(heaviest):
+        return []
+    sizes = " and ".join(f"{format_bytes(size)} for “{name}”" for size, name in zip(heaviest, names, strict=True))
+    return [f"Weights need memory too. The most on one stage is {sizes}."]
 
 
 def _why_less(lean: Chart, full: Chart, full_name: str) -> Finding:

@@ -4,7 +4,13 @@ import json
 from typing import Any
 
 from simulator.trace.comparison.offloads import Comparison
-from simulator.trace.comparison.pipelines import chart_names, compared_charts, memory_verdict, time_verdict
+from simulator.trace.comparison.pipelines import (
+    chart_names,
+    compared_charts,
+    memory_verdict,
+    time_verdict,
+    weights_verdict,
+)
 from simulator.trace.comparison.sides import require_same_kind
 from simulator.trace.quantities import format_bytes, format_share, format_time
 from simulator.trace.summary import run_conditions
@@ -39,7 +45,8 @@ def _pipelines(first: Run, second: Run) -> Report:
         "Idle": [format_share(chart.bubble) for chart in charts],
         "Activations, at most": [format_bytes(chart.peak) for chart in charts],
     }
-    verdict = [*time_verdict(charts, names), *(finding.text for finding in memory_verdict(charts, names))]
+    activations = [finding.text for finding in memory_verdict(charts, names)]
+    verdict = [*time_verdict(charts, names), *activations, *weights_verdict(charts, names)]
     return names, rows, list(map(chart_figures, charts)), verdict
 
 
