@@ -90,11 +90,12 @@ def test_a_scene_that_never_frees_activations_is_caught(recording):
 )
 def test_two_schedules_side_by_side(recording, cli, names):
     scene = Compare(*(tracereel.read(recording(name)).run() for name in names))
-    for _, progress, screen in moments(scene, shares=(0.5,)):
+    shown = set()
+    for beat, progress, screen in moments(scene, shares=(0.5,)):
         assert layout_faults(screen, at_rest=progress is None) == []
-    for side, chart in enumerate(scene.stage.charts):
-        assert screen.text(side, "peak", 0, "label") == format_bytes(
-            max(sum(kept_at(chart.works, 0, w.end).values()) for w in chart.works)
-        )
+        if beat.shot.scene == "fullest":
+            shown.add(tuple(screen.text(side, "peak", 0, "label") for side in (0, 1)))
+    peaks = [max(sum(kept_at(chart.works, 0, w.end).values()) for w in chart.works) for chart in scene.stage.charts]
+    assert shown == {tuple(map(format_bytes, peaks))}
     if names[0] == "gpipe":
         assert "holds 4 at once, where “GPipe” holds 8" in cli("inspect", *map(recording, names)).stdout
