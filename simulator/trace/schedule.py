@@ -57,7 +57,7 @@ class Chart:
 
     @property
     def bubble(self) -> float:
-        return 1 - sum(work.dur for work in self.works) / (len(self.stages) * self.length)
+        return idle_share(self.works, len(self.stages))
 
     @property
     def textbook_bubble(self) -> float:
@@ -76,6 +76,11 @@ class Chart:
     @property
     def peak(self) -> int:
         return max(self.final.peak_bytes.values(), default=0)
+
+
+def idle_share(works: list[Work], stages: int) -> float:
+    """Of all the stages' time, from 0 until the last work ends."""
+    return 1 - sum(work.dur for work in works) / (stages * max(1, *(work.end for work in works)))
 
 
 def retimed(works: list[Work], stages: int, duration: Callable[[Work], int]) -> list[Work]:

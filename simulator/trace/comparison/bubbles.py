@@ -4,7 +4,7 @@ from collections import defaultdict
 from statistics import fmean
 
 from simulator.trace.quantities import format_share
-from simulator.trace.schedule import Chart, retimed
+from simulator.trace.schedule import Chart, idle_share, retimed
 
 _CLEAR_GAP = 0.04  # of all the stages' time
 _LESS_EQUAL = 1.1
@@ -42,7 +42,7 @@ def _steady_bubble(chart: Chart) -> float:
         times[work.rank, work.phase].append(work.dur)
     means = {key: round(fmean(durations)) for key, durations in times.items()}
     works = retimed(chart.works, len(chart.stages), lambda work: means[work.rank, work.phase])
-    return 1 - sum(work.dur for work in works) / (len(chart.stages) * max(1, *(work.end for work in works)))
+    return idle_share(works, len(chart.stages))
 
 
 def _overload(chart: Chart) -> float:
