@@ -17,6 +17,7 @@ from scenes.widgets.typesetting import outline
 from simulator.trace.events import Span
 from tests.lessons.screen import Screen, layout_faults, moments
 from tests.recordings import RECORDINGS, cases
+from tests.trace import by_hand
 
 pytestmark = pytest.mark.usefixtures("manim_config")
 
@@ -41,6 +42,18 @@ def test_every_beat_is_laid_out_cleanly(scene):
 def test_the_light_theme_keeps_the_contrast(scene):
     light = type(scene)(*scene.runs, theme="light")
     assert not {fault for _, _, screen in moments(light) for fault in layout_faults(screen)}
+
+
+@pytest.mark.parametrize("look", ["dark", "light"])
+def test_a_note_on_its_bar_can_be_read_lit_and_dimmed(tmp_path, look):
+    run = by_hand.read(tmp_path, {"step": {"t": 60, "dur": 90}}).run()
+    checked = []
+    for _, _, screen in moments(scene_of(run)(run, theme=look)):
+        if note := screen.items.get(("split", "Between layers", "gloss")):
+            assert screen.items["split", "Between layers"].encloses(note)
+            checked += [layout_faults(screen)]
+    assert checked
+    assert not any(checked)
 
 
 @pytest.mark.parametrize(

@@ -200,6 +200,9 @@ def test_the_vaguer_bars_are_explained_where_they_matter(tmp_path, name, between
     picture = time_split(Cast(by_hand.read(tmp_path, changes).run()), 1)
     bar, gloss = picture["split", name], picture.get(("split", name, "gloss"))
     assert (gloss and ("before" if gloss.x < bar.x else "on" if gloss.x < bar.right else "after")) == where
+    if backing := picture.get(("split", name, "gloss", "backing")):
+        assert bar.x < backing.x < backing.right < bar.right
+        assert bar.y < backing.y < backing.bottom < bar.bottom
 
 
 @pytest.mark.parametrize(("name", "apart"), [("on_demand", False), ("prefetched", True)])

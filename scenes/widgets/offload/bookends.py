@@ -150,10 +150,12 @@ def _gloss(name: str, bar: Box, figure_width: float) -> Picture:
     """After the bar's figure if there is room, or else before the bar, or on it."""
     text, key = _GLOSSES[name], ("split", name, "gloss")
     width, left = width_of(text, Type.LABEL), bar.right + figure_width + 54
-    picture: Picture = {}
     if left + width > RIGHT:
         left = bar.x - 18 - width
-    if left < LEFT:
-        left = bar.x + 18
-        picture[*key, "backing"] = replace(bar, x=left - 10, width=width + 20, fill=theme.PANEL, radius=0, z=4)
-    return picture | {key: Label(text, left, bar.centre[1], Type.LABEL, theme.MUTED)}
+    if left >= LEFT:
+        return {key: Label(text, left, bar.centre[1], Type.LABEL, theme.MUTED)}
+    picture: Picture = {key: Label(text, bar.x + 18, bar.centre[1], Type.LABEL)}
+    if bar.fill == theme.WAITING:
+        # Hatching would cross the words. The bar's outline stays clear, so that its length can still be read.
+        picture[*key, "backing"] = Box(bar.x + 8, bar.y + 1, width + 20, bar.height - 2, theme.PANEL, radius=0, z=4)
+    return picture
