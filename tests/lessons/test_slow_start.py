@@ -3,6 +3,7 @@
 import pytest
 
 from scenes.compare import Compare
+from scenes.offload import Offload
 from scenes.storyboards.offload.cast import Cast
 from scenes.widgets.compare.offloads import OffloadsStage
 from scenes.widgets.offload.bookends import time_split
@@ -24,6 +25,27 @@ from tests.trace.by_hand import timed_passes
 )
 def test_a_slow_first_pass_does_not_decide_the_blame(tmp_path, compute, waiting, blame):
     assert blame in captions_of(timed_passes(tmp_path, compute, waiting))
+
+
+@pytest.mark.parametrize(
+    ("compute", "waiting", "heading", "times"),
+    [
+        ((300, 0), (0, 0), "50 ns per later token", {"Computing": 15, "Waiting": 20}),
+        ((10, 10, 10), (300, 0, 0), "60 ns per later token", {"Computing": 25, "Waiting": 20}),
+        ((300, 10), (0, 0), "205 ns per token", {"Computing": 170, "Waiting": 20}),
+    ],
+)
+def test_the_longest_bar_is_the_cost_that_is_blamed(tmp_path, manim_config, compute, waiting, heading, times):
+    scene = Offload(timed_passes(tmp_path, compute, waiting).run())
+    price, *rest = [screen for _, _, screen in moments(scene) if screen.text("split")]
+    assert "later" not in price.text("split")
+    for screen in rest[-2:]:
+        assert layout_faults(screen) == []
+        assert heading in screen.text("split")
+        widths = {name: screen.items["split", name].width for name in times}
+        assert max(widths, key=widths.get) == max(times, key=times.get)
+        for name, time in times.items():
+            assert screen.text("split", name, "value").startswith(f"{time} ns")
 
 
 @pytest.mark.parametrize(("extra", "note"), [(20, None), (300, "The first token took 350 ns, and the second 50 ns.")])

@@ -39,6 +39,7 @@ class Shot(Stretch):
     spotlight: frozenset[str] = frozenset()  # the units that the caption speaks of
     spotlit_slot: str | None = None  # the tier whose slot it speaks of
     brackets_encoder: bool = False
+    without_first: bool = False  # the split of the time leaves a slow first pass out
     axis: tuple[int, int] = (0, 1)  # the stretch of the trace that the timeline covers
     lingering: float = 0.25  # seconds over which an evicted copy fades
 

@@ -24,8 +24,11 @@ def verdict(cast: Cast, script: Script) -> None:
 
     script.now, script.parts = cast.run.last_moment, Part.TIME_SPLIT
     size, peak = format_bytes(summary.model_bytes), format_bytes(cast.tiers["gpu"].peak_bytes)
+    without_first = False
     if totals.loaded:
         _price(cast, script)
+        without_first = _first_pass_misleads(cast)
+        script.hold(_bottleneck(cast, without_first), without_first=without_first)
         how = "the layers take turns" + " or are skipped" * bool(cast.never_needed)
         answer = f"That is offloading: {how}, so a {size} model ran with at most {peak} {cast.on_fast}."
     else:
@@ -33,7 +36,7 @@ def verdict(cast: Cast, script: Script) -> None:
         script.hold(f"No layer waited for weights, and {computing} of the time went to computing.", motion=1.2)
         answer = f"Nothing was streamed: the weights in use never left {cast.fast}."
     script.parts |= Part.FIGURES
-    script.hold(answer, motion=1.2, dimmed=Part.TIME_SPLIT)
+    script.hold(answer, motion=1.2, dimmed=Part.TIME_SPLIT, without_first=without_first)
 
 
 def _price(cast: Cast, script: Script) -> None:
@@ -44,16 +47,20 @@ def _price(cast: Cast, script: Script) -> None:
     if cast.prefetches and totals.hidden_copying:
         hidden = format_share(totals.hidden_copying / totals.copying)
         script.hold(f"Prefetch hid {hidden} of the copying time behind other work.")
-    script.hold(_bottleneck(cast))
 
 
-def _bottleneck(cast: Cast) -> str:
+def _first_pass_misleads(cast: Cast) -> bool:
+    """Warming up must not decide what the lesson blames."""
     summary = cast.summary
-    cost, later = _main_cost(cast, summary.totals), _main_cost(cast, summary.later)
-    # Warming up must not decide what the lesson blames.
-    if summary.starts_slowly and later != cost:
-        return f"After the first {summary.step_noun}, the main cost was {_in_words(cast, summary.later, later)}."
-    words = _in_words(cast, summary.totals, cost)
+    return summary.starts_slowly and _main_cost(cast, summary.later) != _main_cost(cast, summary.totals)
+
+
+def _bottleneck(cast: Cast, without_first: bool) -> str:
+    totals = cast.summary.later if without_first else cast.summary.totals
+    cost = _main_cost(cast, totals)
+    words = _in_words(cast, totals, cost)
+    if without_first:
+        return f"After the first {cast.summary.step_noun}, the main cost was {words}."
     if cost == "computing" and cast.maps:
         return f"The main cost was {words}."
     return f"What held this run back most was {'still ' * (cost == 'computing')}{words}."

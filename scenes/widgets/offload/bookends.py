@@ -93,14 +93,14 @@ def figures(cast: Cast, progress: float) -> Picture:
     )
 
 
-def time_split(cast: Cast, progress: float) -> Picture:
+def time_split(cast: Cast, progress: float, without_first: bool = False) -> Picture:
     """An average pass, as bars on one scale."""
-    summary, totals = cast.summary, cast.summary.totals
+    summary = cast.summary
+    totals, steps = (summary.later, summary.steps - 1) if without_first else (summary.totals, summary.steps)
     routes = sorted(totals.routes.most_common(3), key=lambda item: cast.kind(item[0][0]) != "disk")
     rest = totals.between_layers
-    heading = (
-        f"Where the time went: {format_time(summary.per_step(totals.stepping))} per {summary.step_noun}, on average"
-    )
+    noun = f"{'later ' * without_first}{summary.step_noun}"
+    heading = f"Where the time went: {format_time(totals.stepping / steps)} per {noun}, on average"
     top = _SPLIT_TOP - 56 - 36 * summary.starts_slowly
     picture: Picture = {("split",): Label(heading, MARGIN, top, Type.HEADING + 4, bold=True)}
     if summary.starts_slowly:
@@ -127,7 +127,7 @@ def time_split(cast: Cast, progress: float) -> Picture:
         box = Box(
             left + offset * is_part, y, time * scale * ease(progress), _SPLIT_HEIGHT - 14 * is_part, color, radius=4
         )
-        value = format_time(summary.per_step(time))
+        value = format_time(time / steps)
         if not is_part:
             value += f"  ·  {format_share(time / max(1, totals.stepping))}"
         size, tone = (Type.LABEL, theme.MUTED) if is_part else (Type.HEADING, theme.TEXT)

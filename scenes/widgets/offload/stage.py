@@ -97,9 +97,8 @@ class OffloadStage:
             case Part.FIGURES:
                 return bookends.figures(cast, arrival)
             case Part.TIME_SPLIT:
-                return moved(
-                    bookends.time_split(cast, arrival), 0, 0 if Part.FIGURES in shot.parts else -_TO_CENTRE_STAGE
-                )
+                split = bookends.time_split(cast, arrival, shot.without_first)
+                return moved(split, 0, 0 if Part.FIGURES in shot.parts else -_TO_CENTRE_STAGE)
         kind = next(kind for kind, tier_part in _TIER_PARTS.items() if tier_part == part)
         return tier_row(cast, self.floor, kind, state, shot, lapse)
 
