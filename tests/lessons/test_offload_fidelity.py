@@ -111,7 +111,8 @@ def check_counters(run, t, screen):
     if shown := screen.text("figure", "per step"):
         assert shown == format_bytes(sum(copy.bytes for copy in copies if copy.end <= steps[-1].end) / len(steps))
     if shown := screen.text("split", "Waiting", "value"):
-        assert shown.endswith(" " + format_share(clipped(waits, 0, steps[-1].end) / clipped(steps, 0, t)))
+        start = steps[1].t if " per later " in screen.text("split") else 0
+        assert shown.endswith(" " + format_share(clipped(waits, start, steps[-1].end) / clipped(steps, start, t)))
     if screen.text("text", "heading"):
         made = "".join(seen.text for seen in screen.named("text") if seen.key[-1] == "made")
         tokens = "".join(step.token for step in steps if step.end <= t)
