@@ -12,13 +12,15 @@ from simulator.trace.schedule import REBUILT, Chart
 
 MOST_STAGES = 8
 _LONGEST_PLAY = 14.0
+_Scene = Literal["model", "dealt", "shared", "batch", "cut", "flow", "bubble", "textbook", "verdict"]
+_ComparingScene = Literal["fullest", "heaviest", "sum"]
 
 
 @dataclass(frozen=True)
 class Shot(Stretch):
     """Its times are on the chart's clock."""
 
-    scene: Literal["model", "dealt", "shared", "batch", "cut", "flow", "bubble", "textbook", "fullest", "verdict"]
+    scene: _Scene | _ComparingScene
     piles: bool = False  # show the activations
     spotlight: tuple[int, ...] = ()  # the stages, or of two runs the run, that the caption speaks of
     pile: int | None = None  # of two runs, the stage whose activations it compares, if not each one's fullest
@@ -191,8 +193,8 @@ def _bubble(chart: Chart) -> list[Beat[Shot]]:
     ratio = chart.busy(busiest) / max(1, chart.busy(idlest))
     if chart.bubble > chart.textbook_bubble + 0.04 and ratio > 1.15:
         caption = (
-            f"These stages are not equal: stage {busiest} works {ratio:.1f}× as long as stage {idlest}, and the others "
-            "wait for it."
+            f"These stages are not equal: stage {busiest} works {ratio:.1f}× as long as stage {idlest}, "
+            f"{'which waits' if len(chart.stages) == 2 else 'and the others wait'} for it."
         )
         beats.append(Beat(caption, replace(shot, spotlight=(busiest,))))
     return beats

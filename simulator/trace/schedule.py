@@ -77,6 +77,15 @@ class Chart:
     def peak(self) -> int:
         return max(self.final.peak_bytes.values(), default=0)
 
+    @property
+    def weights(self) -> dict[int, int]:
+        return {rank: stage.bytes for rank, stage in self.stages.items()}
+
+    @property
+    def footprints(self) -> dict[int, int]:
+        """Each stage's weights, plus its activations at their peak."""
+        return {rank: size + self.final.peak_bytes[rank] for rank, size in self.weights.items()}
+
 
 def idle_share(works: list[Work], stages: int) -> float:
     """Of all the stages' time, from 0 until the last work ends."""

@@ -6,10 +6,11 @@ import pytest
 
 from scenes.compare import Compare
 from scenes.storyboards.compare.pipelines import pipelines_storyboard
+from scenes.storyboards.pipeline import pipeline_storyboard
 from scenes.widgets.pipeline.chart import ACTIVATIONS
 from simulator.trace.comparison.pipelines import chart_names, compared_charts, memory_verdict, time_verdict
 from simulator.trace.events import Cut, Stage, Work
-from simulator.trace.schedule import retimed
+from simulator.trace.schedule import Chart, retimed
 from tests.lessons.screen import layout_faults, moments
 from tests.trace import by_hand
 
@@ -124,6 +125,12 @@ def test_a_run_that_idles_less_is_not_left_looking_faster(tmp_path, other, last_
     assert time_verdict(charts, ["A", "B"])[-1] == last_word
 
 
+@pytest.mark.parametrize(("split", "who"), [([2, 6], "which waits"), ([2, 6, 3], "and the others wait")])
+def test_those_who_wait_for_a_slow_stage_are_counted(tmp_path, split, who):
+    captions = [beat.caption for beat in pipeline_storyboard(Chart(timed(tmp_path, split, 8))).beats]
+    assert f"These stages are not equal: stage 1 works 3.0× as long as stage 0, {who} for it." in captions
+
+
 def test_a_layer_is_as_wide_in_both_placements(tmp_path, manim_config):
     _, _, screen = next(moments(Compare(timed(tmp_path, [4, 4], 2), timed(tmp_path, [2, 6], 2))))
     widths = [box.width for side in (0, 1) for box in screen.named(side, "layer") if not box.text]
@@ -151,9 +158,60 @@ def test_a_stage_with_fewer_layers_is_said_to_have_them(tmp_path):
 @pytest.mark.parametrize(("split", "differ"), [([2, 6], True), ([4, 4], False)])
 def test_weights_join_the_verdict_if_the_heaviest_stages_differ(tmp_path, split, differ):
     charts = compared_charts(timed(tmp_path, [4, 4], 2, "gpipe"), timed(tmp_path, split, 2, "gpipe"))
-    last = pipelines_storyboard(charts, ["A", "B"]).beats[-1]
-    assert last.caption.endswith("4 B for “A” and 6 B for “B”.") == differ
-    assert (last.shot.scene == "dealt") == differ
+    captions = [beat.caption for beat in pipelines_storyboard(charts, ["A", "B"]).beats]
+    assert captions[-2].endswith("4 B for “A” and 6 B for “B”.") == differ
+    assert ("added up" in captions[-1]) == differ
+
+
+def weighing(run, per_layer):
+    run.events[:] = [
+        replace(e, sizes=[per_layer] * len(e.layers), bytes=per_layer * len(e.layers)) if isinstance(e, Stage) else e
+        for e in run.events
+    ]
+    return run
+
+
+def test_samples_held_in_different_stages_come_with_their_stages(tmp_path):
+    lean, full = piped(tmp_path, "1f1b", "F0 B0 F1 B1 | F0 B0 F1 B1", [1, 1]), piped(tmp_path, *PEAKS_FIRST)
+    reason = memory_verdict(compared_charts(lean, full), ["A", "B"])[-1]
+    assert reason.text == "It peaks in stage 1, holding 1 sample at once. “B” peaks in stage 0, holding 8."
+
+
+@pytest.mark.parametrize(
+    ("per_layer", "other", "answer", "lit"),
+    [
+        (10, [2, 6], "“4+4 layers” needs less: at most 440 B per device, against 660 B.", {(0, 0), (0, 1), (1, 1)}),
+        (10, [7, 1], "“4+4 layers” needs less: at most 440 B per device, against 770 B.", {(0, 0), (0, 1), (1, 0)}),
+        (
+            200,
+            [1, 4, 3],
+            "both need about as much: at most 1.2 kB per device, against 1.2 kB.",
+            {(0, 0), (0, 1), (1, 1)},
+        ),
+    ],
+)
+def test_two_placements_end_on_the_stages_that_need_most(tmp_path, manim_config, per_layer, other, answer, lit):
+    scene = Compare(*(weighing(timed(tmp_path, split, 1, "gpipe"), per_layer) for split in ([4, 4], other)))
+    *_, (beat, _, screen) = moments(scene)
+    assert beat.caption.startswith(f"With weights and activations added up, {answer}")
+    assert layout_faults(screen) == []
+    bars = {(side, bar.key[2]): bar for side in (0, 1) for bar in screen.named(side, "peak") if not bar.text}
+    assert {place for place, bar in bars.items() if bar.is_filled(ACTIVATIONS)} == lit
+    for (side, rank), bar in bars.items():
+        weights = sum(layer.width for layer in screen.named(side, "layer", rank) if not layer.text)
+        assert bar.width / weights == pytest.approx(100 / per_layer, rel=0.01)
+        assert screen.items[side, "stage", rank].encloses(bar)
+
+
+def test_the_sum_can_overturn_a_lead_in_activations(tmp_path):
+    even = weighing(timed(tmp_path, [4, 4], 2, "gpipe"), 1000)
+    uneven = weighing(timed(tmp_path, [2, 6], 1, "gpipe"), 1000)
+    captions = " ".join(beat.caption for beat in pipelines_storyboard(compared_charts(even, uneven), ["A", "B"]).beats)
+    assert "“B” needs less memory for activations" in captions
+    assert (
+        "But with weights and activations added up, “A” needs less: at most 4.8 kB per device, against 6.6 kB."
+        in captions
+    )
 
 
 @pytest.mark.parametrize("schedules", [("forward", "forward"), ("gpipe", "gpipe"), ("forward", "gpipe")])

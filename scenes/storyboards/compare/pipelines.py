@@ -5,7 +5,7 @@ from dataclasses import replace
 from scenes.storyboards.beats import Beat, Chapter, Storyboard
 from scenes.storyboards.pipeline import Shot, charted, play
 from scenes.storyboards.words import VERDICT, model_name
-from simulator.trace.comparison.pipelines import memory_verdict, time_verdict, weights_verdict
+from simulator.trace.comparison.pipelines import memory_verdict, sum_verdict, time_verdict, weights_verdict
 from simulator.trace.schedule import Chart
 
 _RULES = {
@@ -63,5 +63,6 @@ def _closing(charts: list[Chart], names: list[str], trains: bool) -> list[Beat[S
     beats = [Beat(line, end) for line in time_verdict(charts, names)]
     if trains:
         beats += [Beat(text, replace(end, scene="fullest", pile=at)) for text, at in memory_verdict(charts, names)]
-        beats += [Beat(line, Shot("dealt")) for line in weights_verdict(charts, names)]
+        beats += [Beat(line, Shot("heaviest")) for line in weights_verdict(charts, names)]
+        beats += [Beat(line, Shot("sum")) for line in sum_verdict(charts, names)]
     return beats

@@ -33,8 +33,8 @@ class PipelinesStage:
 
     def draw(self, beat: Beat[Shot], elapsed: float) -> Picture:
         shot = beat.shot
-        if shot.scene == "dealt":
-            return self._stages(beat.progress(elapsed))
+        if shot.scene in ("dealt", "heaviest", "sum"):
+            return self._stages(shot, beat.progress(elapsed))
         picture = speed(shot.slowdown, shot.lapse) | key(
             list(chart_meanings(shot, any(work.phase == "backward" for chart in self.charts for work in chart.works)))
         )
@@ -49,18 +49,24 @@ class PipelinesStage:
             picture |= within(side, drawn if shot.speaks_of(side) else dimmed(drawn))
         return picture
 
-    def _stages(self, arrival: float) -> Picture:
+    def _stages(self, shot: Shot, arrival: float) -> Picture:
         """One row of devices if both runs place the layers alike, and else a row for each."""
         alike = self.charts[0].placement == self.charts[1].placement
-        picture = key([Meaning("weights", theme.RESIDENT)])
+        sums = shot.scene == "sum"
+        picture = key([Meaning("weights", theme.RESIDENT)] + [Meaning("activations at their peak", ACTIVATIONS)] * sums)
         tops = [DEVICES_TOP_ALONE] if alike else [top + 60 for top in _TOPS]
         rows = [Devices(self.charts[side], top, DEVICES_HEIGHT) for side, top in enumerate(tops)]
         scale = min(devices.weight_scale for devices in rows)
+        if sums:
+            scale = min(scale, *(row.room / max(1, chart.peak) for row, chart in zip(rows, self.charts, strict=True)))
         for side, devices in enumerate(rows):
             devices.weight_scale = scale  # A layer is as wide in one row as in the other.
             drawn = devices.title()
+            sizes = self.charts[side].footprints if sums else self.charts[side].weights
             for rank in devices.boxes:
-                drawn |= devices.frame(rank, backward=False) | devices.layers(rank, arrival if alike else 1.0)
+                device = devices.frame(rank, backward=False) | devices.layers(rank, arrival if alike else 1.0)
+                device |= devices.footprint(rank) if sums else {}
+                drawn |= device if shot.scene == "dealt" or sizes[rank] == max(sizes.values()) else dimmed(device)
             if not alike:
                 drawn["name",] = Label(self._names[side], MARGIN, _TOPS[side], Type.CAPTION, bold=True)
             picture |= within(side, drawn)

@@ -18,6 +18,7 @@ MODEL_TOP, MODEL_HEIGHT = 600, 130
 DEVICES_TOP_ALONE, DEVICES_HEIGHT = 370, 178
 _GAP = 34
 _STRIP_TOP, _STRIP_HEIGHT = 54, 44
+_PEAK_TOP, _PEAK_HEIGHT = 102, 34
 _TRACK_TOP, _CHIP_WIDTH, _CHIP_HEIGHT = 116, 64, 44
 
 
@@ -28,7 +29,8 @@ class Devices:
         self.boxes = {
             stage: Box(LEFT + index * (width + _GAP), top, width, height) for index, stage in enumerate(shown)
         }
-        self.weight_scale = (width - 20) / max(1, *(sum(stage.sizes) for stage in chart.stages.values()))
+        self.room = width - 20
+        self.weight_scale = self.room / max(1, *(sum(stage.sizes) for stage in chart.stages.values()))
         self._model_scale = (RIGHT - LEFT) / max(1, sum(sum(stage.sizes) for stage in chart.stages.values()))
 
     def layers(self, rank: int, dealt: float, only_shared: bool = False) -> Picture:
@@ -87,6 +89,21 @@ class Devices:
             ("chip", rank): chip,
             ("chip", rank, "label"): Label(text, *chip.centre, Type.LABEL, theme.INK, 0.5, bold=True),
         }
+
+    def footprint(self, rank: int) -> Picture:
+        """The activations at their peak, under the weights and on their scale, and the sum of the two."""
+        box, peak = self.boxes[rank], self._chart.final.peak_bytes[rank]
+        total = format_bytes(self._chart.footprints[rank])
+        text = first_fitting([f"{total} in all"], self.room, Type.SMALL, bold=True) or total
+        picture: Picture = {("sum", rank): Label(text, box.right - 12, box.bottom - 21, align=1, bold=True)}
+        if peak:
+            width = peak * self.weight_scale
+            bar = picture["peak", rank] = Box(
+                box.x + 10, self._top + _PEAK_TOP, width, _PEAK_HEIGHT, ACTIVATIONS, radius=3, z=2
+            )
+            if size := first_fitting([format_bytes(peak)], width - 8, Type.SMALL, bold=True):
+                picture["peak", rank, "size"] = Label(size, *bar.centre, color=theme.INK, align=0.5, bold=True)
+        return picture
 
     def pile(self, rank: int, state: Stages) -> Picture:
         box = self.boxes[rank]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from simulator.errors import InputError
 from simulator.trace.comparison.bubbles import why_idler
 from simulator.trace.comparison.sides import side_names
-from simulator.trace.quantities import format_bytes, format_share, format_time
+from simulator.trace.quantities import counted, format_bytes, format_share, format_time
 from simulator.trace.schedule import Chart
 from simulator.trace.trace import Run
 
@@ -88,11 +88,25 @@ def memory_verdict(charts: list[Chart], names: list[str]) -> list[Finding]:
 
 def weights_verdict(charts: list[Chart], names: list[str]) -> list[str]:
     """With two placements, the weights can outweigh the difference in activations."""
-    heaviest = [max(stage.bytes for stage in chart.stages.values()) for chart in charts]
+    heaviest = [max(chart.weights.values()) for chart in charts]
     if min(heaviest) >= _ALIKE * max(heaviest):
         return []
     sizes = " and ".join(f"{format_bytes(size)} for “{name}”" for size, name in zip(heaviest, names, strict=True))
     return [f"Weights need memory too. The most on one stage is {sizes}."]
+
+
+def sum_verdict(charts: list[Chart], names: list[str]) -> list[str]:
+    """With two placements, the stage with most weights need not be the one with most activations."""
+    if charts[0].placement == charts[1].placement:
+        return []
+    most = [max(chart.footprints.values()) for chart in charts]
+    less, more = sorted((0, 1), key=most.__getitem__)
+    who = "both need about as much" if most[less] >= _ALIKE * most[more] else f"“{names[less]}” needs less"
+    overturned = charts[more].peak < _ALIKE * charts[less].peak
+    return [
+        f"{'But with' if overturned else 'With'} weights and activations added up, {who}: at most "
+        f"{format_bytes(most[less])} per device, against {format_bytes(most[more])}. Gradients are not counted."
+    ]
 
 
 def _why_less(lean: Chart, full: Chart, full_name: str) -> Finding:
@@ -125,6 +139,11 @@ def _why_less(lean: Chart, full: Chart, full_name: str) -> Finding:
         return Finding(
             "It starts backward passes sooner, and each frees a micro-batch’s activations. "
             f"So it holds {count} at once, where “{full_name}” holds {other_count}."
+        )
+    if lean.fullest != full.fullest:
+        return Finding(
+            f"It peaks in stage {lean.fullest}, holding {counted(samples, 'sample')} at once. “{full_name}” peaks in "
+            f"stage {full.fullest}, holding {other_samples:,}{padded}."
         )
     return Finding(f"It holds the activations of fewer samples at once: {samples:,} against {other_samples:,}{padded}.")
 
