@@ -85,7 +85,7 @@ def _stages(chart: Chart) -> list[Beat[Shot]]:
         ),
         Beat(
             "Each device takes a piece of the chain: a stage. The largest holds "
-            f"{format_bytes(max(stage.bytes for stage in stages))} of weights.",
+            f"{format_bytes(max(chart.weights.values()))} of weights.",
             Shot("dealt", arriving=True),
             2.4,
         ),

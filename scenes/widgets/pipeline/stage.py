@@ -100,7 +100,7 @@ class PipelineStage:
             terms = f"P = {counted(len(chart.stages), 'stage')}, M = {counted(len(chart.cut.sizes), 'micro-batch')}"
             text = f"(P − 1) / (M + P − 1), for {terms}"
             return picture | {("terms",): replace(formula, text=text, y=formula.y + 44, size=Type.SMALL + 2)}
-        largest = format_bytes(max(stage.bytes for stage in chart.stages.values()))
+        largest = format_bytes(max(chart.weights.values()))
         figures = [("weights", largest, "of weights on the largest stage", theme.RESIDENT), bubble]
         figures += [("peak", format_bytes(chart.peak), "of activations on the fullest stage", ACTIVATIONS)] * bool(
             chart.peak
