@@ -1,5 +1,6 @@
 """The names that a comparison gives two pipelines, and its reasons for less memory and more idle time."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -13,6 +14,7 @@ from simulator.trace.events import Cut, Stage, Work
 from simulator.trace.schedule import Chart, retimed
 from tests.lessons.screen import layout_faults, moments
 from tests.trace import by_hand
+from tracereel.cli.reports.comparison import report_comparison
 
 
 def piped(folder, schedule, orders, sizes, per_sample=100):
@@ -212,6 +214,12 @@ def test_the_sum_can_overturn_a_lead_in_activations(tmp_path):
         "But with weights and activations added up, “A” needs less: at most 4.8 kB per device, against 6.6 kB."
         in captions
     )
+
+
+@pytest.mark.parametrize(("schedule", "last_word"), [("gpipe", "With weights and"), ("forward", "Weights need")])
+def test_the_terminal_adds_up_weights_and_activations_for_runs_that_train(tmp_path, capsys, schedule, last_word):
+    report_comparison(timed(tmp_path, [4, 4], 2, schedule), timed(tmp_path, [2, 6], 2, schedule), as_json=True)
+    assert json.loads(capsys.readouterr().out)["verdict"][-1].startswith(last_word)
 
 
 @pytest.mark.parametrize("schedules", [("forward", "forward"), ("gpipe", "gpipe"), ("forward", "gpipe")])

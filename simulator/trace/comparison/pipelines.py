@@ -97,7 +97,7 @@ def weights_verdict(charts: list[Chart], names: list[str]) -> list[str]:
 
 def sum_verdict(charts: list[Chart], names: list[str]) -> list[str]:
     """With two placements, the stage with most weights need not be the one with most activations."""
-    if charts[0].placement == charts[1].placement:
+    if charts[0].placement == charts[1].placement or not any(chart.trains for chart in charts):
         return []
     most = [max(chart.footprints.values()) for chart in charts]
     less, more = sorted((0, 1), key=most.__getitem__)

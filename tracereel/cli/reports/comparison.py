@@ -8,6 +8,7 @@ from simulator.trace.comparison.pipelines import (
     chart_names,
     compared_charts,
     memory_verdict,
+    sum_verdict,
     time_verdict,
     weights_verdict,
 )
@@ -46,7 +47,7 @@ def _pipelines(first: Run, second: Run) -> Report:
         "Activations, at most": [format_bytes(chart.peak) for chart in charts],
     }
     activations = [finding.text for finding in memory_verdict(charts, names)]
-    verdict = [*time_verdict(charts, names), *activations, *weights_verdict(charts, names)]
+    verdict = [*time_verdict(charts, names), *activations, *weights_verdict(charts, names), *sum_verdict(charts, names)]
     return names, rows, list(map(chart_figures, charts)), verdict
 
 
