@@ -5,7 +5,13 @@ from dataclasses import replace
 from scenes.storyboards.beats import Beat, Chapter, Storyboard
 from scenes.storyboards.pipeline import Shot, charted, play
 from scenes.storyboards.words import VERDICT, model_name
-from simulator.trace.comparison.pipelines import memory_verdict, sum_verdict, time_verdict, weights_verdict
+from simulator.trace.comparison.pipelines import (
+    either_trains,
+    memory_verdict,
+    sum_verdict,
+    time_verdict,
+    weights_verdict,
+)
 from simulator.trace.schedule import Chart
 
 _RULES = {
@@ -16,7 +22,7 @@ _RULES = {
 
 def pipelines_storyboard(charts: list[Chart], names: list[str]) -> Storyboard[Shot]:
     """Without a backward pass there are no activations to compare, so the question is then about idle time."""
-    trains = any(chart.trains for chart in charts)
+    trains = either_trains(charts)
     merit = "needs less memory" if trains else "idles less"
     chapters = [
         Chapter("question", f"Which way {merit}?", _opening(charts[0], merit, trains)),

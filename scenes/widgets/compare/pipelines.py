@@ -12,7 +12,7 @@ from scenes.widgets.pipeline.devices import DEVICES_HEIGHT, DEVICES_TOP_ALONE, D
 from scenes.widgets.shapes import Box, Label, Picture, dimmed, within
 from scenes.widgets.theme import MARGIN, RIGHT, Type
 from scenes.widgets.timeline import Timeline, speed
-from simulator.trace.comparison.pipelines import chart_names, compared_charts
+from simulator.trace.comparison.pipelines import chart_names, compared_charts, either_trains
 from simulator.trace.quantities import format_bytes
 from simulator.trace.replay import Replay
 from simulator.trace.stages import Stages
@@ -75,7 +75,7 @@ class PipelinesStage:
     def _timeline_of(self, side: int, idle: bool) -> Timeline:
         top = _TOPS[side] + 40
         bottom = top + min(264, 70 * len(self.charts[side].stages))
-        right = _CHART_RIGHT if any(chart.trains for chart in self.charts) else RIGHT
+        right = _CHART_RIGHT if either_trains(self.charts) else RIGHT
         return stage_timeline(self.charts[side], idle, self._length, top, bottom, right)
 
     def _piles(self, side: int, state: Stages, chart: Picture, shot: Shot) -> Picture:

@@ -49,10 +49,14 @@ def _traits(chart: Chart) -> dict[str, str]:
     }
 
 
+def either_trains(charts: list[Chart]) -> bool:
+    return any(chart.trains for chart in charts)
+
+
 def time_verdict(charts: list[Chart], names: list[str]) -> list[str]:
     times = " and ".join(f"{format_time(chart.length)} for “{name}”" for chart, name in zip(charts, names, strict=True))
     idle = " and ".join(format_share(chart.bubble) for chart in charts)
-    tie = "Neither way clearly idles less here." * (not any(chart.trains for chart in charts))
+    tie = "Neither way clearly idles less here." * (not either_trains(charts))
     reason = why_idler(charts, names)
     lines = [
         f"A step takes {times}, with {idle} idle.",
@@ -76,7 +80,7 @@ def _work(charts: list[Chart], names: list[str], one_idles_more: bool) -> str | 
 def memory_verdict(charts: list[Chart], names: list[str]) -> list[Finding]:
     (lean, lean_name), (full, full_name) = sorted(zip(charts, names, strict=True), key=lambda pair: pair[0].peak)
     peaks = f"{format_bytes(lean.peak)} against {format_bytes(full.peak)}"
-    if not any(chart.trains for chart in charts):
+    if not either_trains(charts):
         return [Finding("Neither runs a backward pass, so neither keeps activations for one.")]
     if lean.peak >= _ALIKE * full.peak:
         return [Finding(f"Their fullest stages hold about as many activations: {peaks}.")]
@@ -97,7 +101,7 @@ def weights_verdict(charts: list[Chart], names: list[str]) -> list[str]:
 
 def sum_verdict(charts: list[Chart], names: list[str]) -> list[str]:
     """With two placements, the stage with most weights need not be the one with most activations."""
-    if charts[0].placement == charts[1].placement or not any(chart.trains for chart in charts):
+    if charts[0].placement == charts[1].placement or not either_trains(charts):
         return []
     most = [max(chart.footprints.values()) for chart in charts]
     less, more = sorted((0, 1), key=most.__getitem__)
