@@ -75,6 +75,7 @@ def _paused(scene: Any, t: int, **shot: Any) -> Shot:
 
 def _stages(chart: Chart) -> list[Beat[Shot]]:
     count, stages = len(chart.stages), chart.stages.values()
+    holder = "Every stage" if chart.weighs_evenly else "The largest"
     beats = [
         Beat(
             f"{model_name(chart.run)} is a chain of layers. How can {counted(count, 'device')} share the work of "
@@ -84,7 +85,7 @@ def _stages(chart: Chart) -> list[Beat[Shot]]:
             False,
         ),
         Beat(
-            "Each device takes a piece of the chain: a stage. The largest holds "
+            f"Each device takes a piece of the chain: a stage. {holder} holds "
             f"{format_bytes(max(chart.weights.values()))} of weights.",
             Shot("dealt", arriving=True),
             2.4,

@@ -82,6 +82,11 @@ class Chart:
         return {rank: stage.bytes for rank, stage in self.stages.items()}
 
     @property
+    def weighs_evenly(self) -> bool:
+        """Whether no stage's weights are larger than another's."""
+        return len(set(self.weights.values())) == 1
+
+    @property
     def footprints(self) -> dict[int, int]:
         """Each stage's weights, plus its activations at their peak."""
         return {rank: size + self.final.peak_bytes[rank] for rank, size in self.weights.items()}

@@ -8,7 +8,7 @@ import tracereel
 from scenes.compare import Compare
 from scenes.pipeline import Pipeline
 from scenes.widgets import theme
-from simulator.trace.events import Work
+from simulator.trace.events import Stage, Work
 from simulator.trace.quantities import format_bytes
 from tests.lessons.screen import layout_faults, moments
 from tests.recordings import PIPELINES, cases
@@ -73,6 +73,19 @@ def check(scene, run):
 @pytest.mark.parametrize("contended", [True, False])
 def test_every_beat_shows_what_the_trace_says(recording, name, contended):
     check(Pipeline(run := run_of(recording(name), contended)), run)
+
+
+@pytest.mark.parametrize("name", ["one_piece", "known_case"])
+def test_a_stage_is_the_largest_only_if_another_is_smaller(recording, name):
+    run = tracereel.read(recording(name)).run()
+    unequal = len({stage.bytes for stage in run.select(Stage)}) > 1
+    assert unequal == (name == "known_case")
+    said = {
+        beat.shot.scene: beat.caption + (screen.text("figure", "weights", "meaning") or "")
+        for beat, _, screen in moments(Pipeline(run), shares=())
+        if beat.shot.arriving
+    }
+    assert ["largest" in said[scene] for scene in ("dealt", "verdict")] == [unequal, unequal]
 
 
 def test_a_scene_that_never_frees_activations_is_caught(recording):

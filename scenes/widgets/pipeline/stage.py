@@ -101,7 +101,8 @@ class PipelineStage:
             text = f"(P − 1) / (M + P − 1), for {terms}"
             return picture | {("terms",): replace(formula, text=text, y=formula.y + 44, size=Type.SMALL + 2)}
         largest = format_bytes(max(chart.weights.values()))
-        figures = [("weights", largest, "of weights on the largest stage", theme.RESIDENT), bubble]
+        holder = "each" if chart.weighs_evenly else "the largest"
+        figures = [("weights", largest, f"of weights on {holder} stage", theme.RESIDENT), bubble]
         figures += [("peak", format_bytes(chart.peak), "of activations on the fullest stage", ACTIVATIONS)] * bool(
             chart.peak
         )
