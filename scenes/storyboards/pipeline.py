@@ -8,10 +8,11 @@ from scenes.storyboards.beats import Beat, Chapter, Storyboard
 from scenes.storyboards.clock import Stretch, calm_slowdown, slowdown_to_fill
 from scenes.storyboards.words import ENDINGS, VERDICT, conditions_of, model_name
 from simulator.trace.quantities import counted, format_bytes, format_share, listed, printable
-from simulator.trace.schedule import REBUILT, Chart
+from simulator.trace.schedule import CLEAR_GAP, REBUILT, Chart
 
 MOST_STAGES = 8
 _LONGEST_PLAY = 14.0
+_CLEARLY_SLOWER = 1.15
 _Scene = Literal["model", "dealt", "shared", "batch", "cut", "flow", "bubble", "textbook", "verdict"]
 _ComparingScene = Literal["fullest", "heaviest", "sum"]
 
@@ -190,15 +191,26 @@ def _bubble(chart: Chart) -> list[Beat[Shot]]:
             shot,
         ),
     ]
+    if chart.bubble > chart.textbook_bubble + CLEAR_GAP:
+        beats.append(_beyond_textbook(chart, shot))
+    return beats
+
+
+def _beyond_textbook(chart: Chart, shot: Shot) -> Beat[Shot]:
+    """Names the larger of two causes: unequal stages, or uneven passes and delays."""
+    steady, because = chart.steady_bubble, "This run idles more than that, mostly because"
+    if chart.bubble - steady >= steady - chart.textbook_bubble:
+        late = "start late or " * (not chart.rebuilt)
+        return Beat(f"{because} some passes {late}take longer than usual. That may not repeat.", shot)
     busiest, idlest = (choose(chart.stages, key=chart.busy) for choose in (max, min))
     ratio = chart.busy(busiest) / max(1, chart.busy(idlest))
-    if chart.bubble > chart.textbook_bubble + 0.04 and ratio > 1.15:
-        caption = (
-            f"These stages are not equal: stage {busiest} works {ratio:.1f}× as long as stage {idlest}, "
-            f"{'which waits' if len(chart.stages) == 2 else 'and the others wait'} for it."
-        )
-        beats.append(Beat(caption, replace(shot, spotlight=(busiest,))))
-    return beats
+    if ratio <= _CLEARLY_SLOWER:
+        return Beat(f"{because} its stages are not equally fast.", shot)
+    caption = (
+        f"These stages are not equal: stage {busiest} works {ratio:.1f}× as long as stage {idlest}, "
+        f"{'which waits' if len(chart.stages) == 2 else 'and the others wait'} for it."
+    )
+    return Beat(caption, replace(shot, spotlight=(busiest,)))
 
 
 def _activations(chart: Chart) -> list[Beat[Shot]]:

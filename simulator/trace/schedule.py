@@ -1,8 +1,9 @@
 """One step of a pipeline as a chart of stages against time, and its figures."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import replace
+from statistics import fmean
 
 from simulator.errors import InputError
 from simulator.trace.events import Cut, Event, Stage, Work
@@ -12,6 +13,7 @@ from simulator.trace.trace import Run
 
 SCHEDULE_NAMES = {"forward": "forward only", "gpipe": "GPipe", "1f1b": "1F1B"}
 REBUILT = "chart rebuilt from CPU times"
+CLEAR_GAP = 0.04  # between two shares of all the stages' time
 
 
 class Chart:
@@ -63,6 +65,16 @@ class Chart:
     def textbook_bubble(self) -> float:
         """For stages that are equally fast, and sending that takes no time."""
         return (len(self.stages) - 1) / (len(self.cut.sizes) + len(self.stages) - 1)
+
+    @property
+    def steady_bubble(self) -> float:
+        """In the executed order, if each stage always took its average time and sending took none."""
+        times = defaultdict[tuple[int, str], list[int]](list)
+        for work in self.works:
+            times[work.rank, work.phase].append(work.dur)
+        means = {key: round(fmean(durations)) for key, durations in times.items()}
+        works = retimed(self.works, len(self.stages), lambda work: means[work.rank, work.phase])
+        return idle_share(works, len(self.stages))
 
     @property
     def trains(self) -> bool:

@@ -133,6 +133,36 @@ def test_those_who_wait_for_a_slow_stage_are_counted(tmp_path, split, who):
     assert f"These stages are not equal: stage 1 works 3.0× as long as stage 0, {who} for it." in captions
 
 
+@pytest.mark.parametrize(
+    ("other", "rebuilt", "reason"),
+    [
+        ({}, False, "More micro-batches shrink that share."),
+        ({"delay": 1}, False, "More micro-batches shrink that share."),
+        ({"delay": 20}, False, "some passes start late or take longer than usual. That may not repeat."),
+        (
+            {"delay": 20, "costs": [4, 5]},
+            False,
+            "some passes start late or take longer than usual. That may not repeat.",
+        ),
+        ({"delay": 5, "costs": [2, 6]}, False, "stage 1 works 3.0× as long as stage 0, which waits for it."),
+        ({"costs": [7, 8]}, False, "mostly because its stages are not equally fast."),
+        ({"delay": 20}, True, "More micro-batches shrink that share."),
+    ],
+)
+def test_idling_beyond_the_textbook_is_put_down_to_its_larger_cause(tmp_path, other, rebuilt, reason):
+    assert last_on_the_bubble(Chart(timed(tmp_path, **EVEN | other), rebuilt)).endswith(reason)
+
+
+def test_a_rebuilt_chart_blames_no_delay_as_it_draws_none(tmp_path):
+    run = timed(tmp_path, **EVEN)
+    run.events[:] = [replace(e, cpu=5 * e.cpu) if isinstance(e, Work) and e.microbatch == 3 else e for e in run.events]
+    assert "mostly because some passes take longer than usual." in last_on_the_bubble(Chart(run, rebuilt=True))
+
+
+def last_on_the_bubble(chart):
+    return [beat.caption for beat in pipeline_storyboard(chart).beats if beat.shot.scene == "textbook"][-1]
+
+
 def test_a_layer_is_as_wide_in_both_placements(tmp_path, manim_config):
     _, _, screen = next(moments(Compare(timed(tmp_path, [4, 4], 2), timed(tmp_path, [2, 6], 2))))
     widths = [box.width for side in (0, 1) for box in screen.named(side, "layer") if not box.text]
