@@ -1,7 +1,7 @@
 """The pipeline lesson's storyboard. Every number and claim is computed from the trace."""
 
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any, Literal
 
 from scenes.storyboards.beats import Beat, Chapter, Storyboard
@@ -124,8 +124,9 @@ def _flow(chart: Chart) -> list[Beat[Shot]]:
     beats.append(Beat(f"A chart will show what each stage does, and when.{rebuilt}", Shot("flow")))
     backward = next((work for work in works if work.phase == "backward"), None)
     through = next((work.end for work in works if work.rank == last), chart.length)
+    together = any(later.t < min(earlier.end, through) for earlier, later in pairwise(works))
     filling = (
-        "As it moves on, the next one follows, so stages work at the same time."
+        f"As it moves on, the next one follows, so stages {'work' if together else 'could work'} at the same time."
         if several
         else "It moves on from stage to stage."
     )
@@ -200,8 +201,8 @@ def _beyond_textbook(chart: Chart, shot: Shot) -> Beat[Shot]:
     """Names the larger of two causes: unequal stages, or uneven passes and delays."""
     steady, because = chart.steady_bubble, "This run idles more than that, mostly because"
     if chart.bubble - steady >= steady - chart.textbook_bubble:
-        late = "start late or " * (not chart.rebuilt)
-        return Beat(f"{because} some passes {late}take longer than usual. That may not repeat.", shot)
+        late = " or start late" * (not chart.rebuilt)
+        return Beat(f"{because} passes vary in length{late}. The formula leaves that out.", shot)
     busiest, idlest = (choose(chart.stages, key=chart.busy) for choose in (max, min))
     ratio = chart.busy(busiest) / max(1, chart.busy(idlest))
     if ratio <= _CLEARLY_SLOWER:
