@@ -1,34 +1,16 @@
 """The names that a comparison gives two pipelines, and its reasons for less memory and more idle time."""
 
 import json
-from dataclasses import replace
 
 import pytest
 
 from scenes.compare import Compare
 from scenes.storyboards.compare.pipelines import pipelines_storyboard
-from scenes.storyboards.pipeline import pipeline_storyboard
 from scenes.widgets.pipeline.chart import ACTIVATIONS
 from simulator.trace.comparison.pipelines import chart_names, compared_charts, memory_verdict, time_verdict
-from simulator.trace.events import Cut, Stage, Work
-from simulator.trace.schedule import Chart, retimed
+from tests.lessons.pipelines_by_hand import EVEN, piped, timed, weighing
 from tests.lessons.screen import layout_faults, moments
-from tests.trace import by_hand
 from tracereel.cli.reports.comparison import report_comparison
-
-
-def piped(folder, schedule, orders, sizes, per_sample=100):
-    """`orders` lists each stage's passes, as in "F0 B0 | F0 B0". A second stage keeps twice as much as the first."""
-    run = replace(by_hand.read(folder).run(), kind="pipeline")
-    run.events[:] = [Cut(t=0, step=0, sizes=sizes, schedule=schedule)]
-    for rank, order in enumerate(orders.split("|")):
-        run.events.append(Stage(t=0, rank=rank, layers=[str(rank)], sizes=[1], bytes=1, parameters=1, trainable=1))
-        for t, (letter, number) in enumerate(order.split(), start=10 * rank):
-            phase, kept = ("forward", (rank + 1) * per_sample * max(sizes)) if letter == "F" else ("backward", 0)
-            work = Work(t=t, rank=rank, dur=1, step=0, microbatch=int(number), phase=phase, cpu=1, kept=kept)
-            run.events.append(work)
-    return run
-
 
 GPIPE = "gpipe", "F0 F1 B0 B1"
 ALTERNATING = "1f1b", "F0 B0 F1 B1"
@@ -69,30 +51,6 @@ def test_the_lit_piles_are_those_that_the_caption_compares(tmp_path, manim_confi
     assert lit[-2:] == [{(0, 1), (1, 0)}, {(0, 1), (1, 1)}]
 
 
-def timed(folder, split, microbatches, schedule="forward", costs=None, delay=0):
-    """Each layer takes 1 ms and keeps 100 B, unless `costs` gives the stages' times. The rest start `delay` late."""
-    run = replace(by_hand.read(folder).run(), kind="pipeline")
-    run.settings["ranks"], works = len(split), []
-    run.events[:] = [Cut(t=0, step=0, sizes=[1] * microbatches, schedule=schedule)]
-    for rank, count in enumerate(split):
-        layers = [str(sum(split[:rank]) + index) for index in range(count)]
-        run.events.append(
-            Stage(t=0, rank=rank, layers=layers, sizes=[1] * count, bytes=count, parameters=1, trainable=1)
-        )
-        for phase in ["forward"] if schedule == "forward" else ["forward", "backward"]:
-            kept, cpu = 100 * count * (schedule != phase == "forward"), (costs or split)[rank] * 10**6
-            works += [
-                Work(t=0, rank=rank, dur=1, step=0, microbatch=index, phase=phase, cpu=cpu, kept=kept)
-                for index in range(microbatches)
-            ]
-    works = retimed(works, len(split), lambda work: work.cpu)
-    run.events += sorted((replace(w, t=w.t + delay * 10**6 * bool(w.rank)) for w in works), key=lambda work: work.t)
-    return run
-
-
-EVEN = {"split": [4, 4], "microbatches": 8}
-
-
 @pytest.mark.parametrize(
     ("other", "reason"),
     [
@@ -127,48 +85,6 @@ def test_a_run_that_idles_less_is_not_left_looking_faster(tmp_path, other, last_
     assert time_verdict(charts, ["A", "B"])[-1] == last_word
 
 
-@pytest.mark.parametrize(("split", "who"), [([2, 6], "which waits"), ([2, 6, 3], "and the others wait")])
-def test_those_who_wait_for_a_slow_stage_are_counted(tmp_path, split, who):
-    captions = [beat.caption for beat in pipeline_storyboard(Chart(timed(tmp_path, split, 8))).beats]
-    assert f"These stages are not equal: stage 1 works 3.0× as long as stage 0, {who} for it." in captions
-
-
-@pytest.mark.parametrize(
-    ("other", "rebuilt", "reason"),
-    [
-        ({}, False, "More micro-batches shrink that share."),
-        ({"delay": 1}, False, "More micro-batches shrink that share."),
-        ({"delay": 20}, False, "vary in length or start late. The formula leaves that out."),
-        (
-            {"delay": 20, "costs": [4, 5]},
-            False,
-            "vary in length or start late. The formula leaves that out.",
-        ),
-        ({"delay": 5, "costs": [2, 6]}, False, "stage 1 works 3.0× as long as stage 0, which waits for it."),
-        ({"costs": [7, 8]}, False, "mostly because its stages are not equally fast."),
-        ({"delay": 20}, True, "More micro-batches shrink that share."),
-    ],
-)
-def test_idling_beyond_the_textbook_is_put_down_to_its_larger_cause(tmp_path, other, rebuilt, reason):
-    assert last_on_the_bubble(Chart(timed(tmp_path, **EVEN | other), rebuilt)).endswith(reason)
-
-
-def test_a_rebuilt_chart_blames_no_delay_as_it_draws_none(tmp_path):
-    run = timed(tmp_path, **EVEN)
-    run.events[:] = [replace(e, cpu=5 * e.cpu) if isinstance(e, Work) and e.microbatch == 3 else e for e in run.events]
-    assert "mostly because passes vary in length. " in last_on_the_bubble(Chart(run, rebuilt=True))
-
-
-@pytest.mark.parametrize(("delay", "verb"), [(0, "work"), (40, "could work")])
-def test_stages_are_said_to_work_together_only_if_they_did(tmp_path, delay, verb):
-    captions = [beat.caption for beat in pipeline_storyboard(Chart(timed(tmp_path, **EVEN, delay=delay))).beats]
-    assert f"As it moves on, the next one follows, so stages {verb} at the same time." in captions
-
-
-def last_on_the_bubble(chart):
-    return [beat.caption for beat in pipeline_storyboard(chart).beats if beat.shot.scene == "textbook"][-1]
-
-
 def test_a_layer_is_as_wide_in_both_placements(tmp_path, manim_config):
     _, _, screen = next(moments(Compare(timed(tmp_path, [4, 4], 2), timed(tmp_path, [2, 6], 2))))
     widths = [box.width for side in (0, 1) for box in screen.named(side, "layer") if not box.text]
@@ -199,14 +115,6 @@ def test_weights_join_the_verdict_if_the_heaviest_stages_differ(tmp_path, split,
     captions = [beat.caption for beat in pipelines_storyboard(charts, ["A", "B"]).beats]
     assert captions[-2].endswith("4 B for “A” and 6 B for “B”.") == differ
     assert ("added up" in captions[-1]) == differ
-
-
-def weighing(run, per_layer):
-    run.events[:] = [
-        replace(e, sizes=[per_layer] * len(e.layers), bytes=per_layer * len(e.layers)) if isinstance(e, Stage) else e
-        for e in run.events
-    ]
-    return run
 
 
 def test_samples_held_in_different_stages_come_with_their_stages(tmp_path):
