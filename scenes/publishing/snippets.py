@@ -9,11 +9,13 @@ from scenes.publishing.programme import Programme, clock
 Locate = Callable[[str], str]  # from a file's ending, such as ".mp4", to its address
 
 # A server without range requests, such as `mkdocs serve`, leaves a video unseekable until it is fetched whole.
+# A link lands just inside its chapter: on the very boundary, Chromium can keep the caption before it on screen.
 _SEEK = """
 const link = event.target.closest('a'), video = this.closest('figure').querySelector('video');
 if (!link) return;
 event.preventDefault();
-const time = Number(link.dataset.time), seek = () => { video.currentTime = time; video.play().catch(() => {}); };
+const time = Number(link.dataset.time) + 0.01,
+  seek = () => { video.currentTime = time; video.play().catch(() => {}); };
 if (video.seekable.length && video.seekable.end(0) >= time) seek();
 else fetch(video.currentSrc || video.src).then(reply => reply.blob()).then(blob => {
   video.src = window.URL.createObjectURL(blob); seek();

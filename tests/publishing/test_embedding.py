@@ -10,31 +10,43 @@ from tests.publishing.conftest import MODEL
 CHAPTER = "skeleton"
 
 
+class Player:
+    """A page's video, with its captions and chapters loaded."""
+
+    def __init__(self, browser, address):
+        self.browser = browser
+        browser.get(address)
+        self.until("v.readyState >= 1")
+        self.read("[...v.textTracks].forEach(track => track.mode = 'hidden')")
+        self.until("v.textTracks[0].cues?.length && v.textTracks[1].cues?.length")
+        self.links = browser.find_elements("css selector", "figure nav a")
+
+    def read(self, expression):
+        return self.browser.execute_script(f"const v = document.querySelector('figure video'); return {expression}")
+
+    def until(self, condition):
+        return WebDriverWait(self.browser, 30, poll_frequency=0.1).until(lambda _: self.read(condition))
+
+    def active_cues(self):
+        return self.read("[...v.textTracks].map(track => [...track.activeCues].map(cue => cue.startTime))")
+
+
 def watch(browser, address, chapter):
     """Checks the page's player as a reader would use it."""
-    browser.get(address)
-
-    def until(condition):
-        return WebDriverWait(browser, 30).until(lambda _: read(condition))
-
-    def read(expression):
-        return browser.execute_script(f"const v = document.querySelector('figure video'); return {expression}")
-
-    until("v.readyState >= 1")
+    player = Player(browser, address)
+    read, link = player.read, player.links[chapter]
     assert read("v.controls && v.paused && !v.autoplay")
     assert browser.execute_async_script(
         "const image = new Image(); image.onload = image.onerror = () => arguments[1](image.width);"
         "image.src = arguments[0]",
         read("v.poster"),
     )
-    read("[...v.textTracks].forEach(track => track.mode = 'hidden')")
-    until("v.textTracks[0].cues?.length && v.textTracks[1].cues?.length")
-    link = browser.find_elements("css selector", "figure nav a")[chapter]
     start = float(link.get_attribute("data-time"))
     link.click()
-    assert until(f"!v.paused && v.currentTime > {start + 0.2} && v.currentTime") < start + 10
-    # The link lands where one cue ends and the next begins, and the browser updates its list a little later.
-    assert until("v.textTracks[1].activeCues.length == 1 && v.textTracks[1].activeCues[0].text") in link.text
+    (title,) = player.until(
+        f"!v.paused && v.currentTime > {start + 0.2} && [...v.textTracks[1].activeCues].map(cue => cue.text)"
+    )
+    assert title in link.text
     assert MODEL in browser.find_element("css selector", "figcaption").text
     assert not read("window.hacked || document.querySelector('figure b, figure i, figure script')")
     fetched = read("performance.getEntriesByType('resource').map(entry => entry.name)")
@@ -48,6 +60,18 @@ def test_the_html_snippet_plays_seeks_and_keeps_text_as_text(browser, serve, vid
     captions = watch(browser, serve(tmp_path), chapter=4)
     assert MODEL in captions
     assert "<i>-->&" in captions
+
+
+def test_a_chapter_link_leaves_the_caption_before_it_behind(browser, serve, video, tmp_path):
+    shutil.copytree(video.path.parent, tmp_path, dirs_exist_ok=True)
+    player = Player(browser, serve(tmp_path) + "/offload.html")
+    player.read("v.play = async () => {}")  # Held still, to see the very instant that a link lands on.
+    assert len(player.links) > 1
+    for link in player.links[1:]:
+        start = float(link.get_attribute("data-time"))
+        link.click()
+        player.until(f"!v.seeking && v.currentTime > {start - 1} && v.textTracks[1].activeCues.length")
+        assert player.active_cues() == [[pytest.approx(start)]] * 2
 
 
 def test_a_notebook_gets_a_player_that_needs_no_files(browser, serve, video, tmp_path):
