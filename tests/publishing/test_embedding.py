@@ -43,9 +43,8 @@ def watch(browser, address, chapter):
     )
     start = float(link.get_attribute("data-time"))
     link.click()
-    (title,) = player.until(
-        f"!v.paused && v.currentTime > {start + 0.2} && [...v.textTracks[1].activeCues].map(cue => cue.text)"
-    )
+    assert player.until(f"!v.paused && v.currentTime > {start + 0.2} && v.currentTime") < start + 10
+    (title,) = read("[...v.textTracks[1].activeCues].map(cue => cue.text)")
     assert title in link.text
     assert MODEL in browser.find_element("css selector", "figcaption").text
     assert not read("window.hacked || document.querySelector('figure b, figure i, figure script')")
