@@ -1,7 +1,7 @@
 """The pipeline lesson's storyboard. Every number and claim is computed from the trace."""
 
 from dataclasses import dataclass, replace
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from typing import Any, Literal
 
 from scenes.storyboards.beats import Beat, Chapter, Storyboard
@@ -13,6 +13,7 @@ from simulator.trace.schedule import CLEAR_GAP, REBUILT, Chart
 MOST_STAGES = 8
 _LONGEST_PLAY = 14.0
 _CLEARLY_SLOWER = 1.15
+_BRIEF_OVERLAP = 0.25  # of the stretch that its caption plays
 _Scene = Literal["model", "dealt", "shared", "batch", "cut", "flow", "bubble", "textbook", "verdict"]
 _ComparingScene = Literal["fullest", "heaviest", "sum"]
 
@@ -124,12 +125,7 @@ def _flow(chart: Chart) -> list[Beat[Shot]]:
     beats.append(Beat(f"A chart will show what each stage does, and when.{rebuilt}", Shot("flow")))
     backward = next((work for work in works if work.phase == "backward"), None)
     through = next((work.end for work in works if work.rank == last), chart.length)
-    together = any(later.t < min(earlier.end, through) for earlier, later in pairwise(works))
-    filling = (
-        f"As it moves on, the next one follows, so stages {'work' if together else 'could work'} at the same time."
-        if several
-        else "It moves on from stage to stage."
-    )
+    filling = _following(chart.overlap(works[0].end, through)) if several else "It moves on from stage to stage."
     stretches = [
         ("Micro-batch 0 runs forward through stage 0. That is marked F0.", works[0].end, 2.5),
         (filling, through, 5.0),
@@ -174,6 +170,11 @@ def _flow(chart: Chart) -> list[Beat[Shot]]:
             Beat(f"{ENDINGS.get(chart.run.status, 'The recording ends')} here, inside the step.", _paused("flow", now))
         )
     return beats
+
+
+def _following(overlap: float) -> str:
+    verb, briefly = "work" if overlap else "could work", ", if only briefly" * (0 < overlap < _BRIEF_OVERLAP)
+    return f"As it moves on, the next one follows, so stages {verb} at the same time{briefly}."
 
 
 def _bubble(chart: Chart) -> list[Beat[Shot]]:

@@ -3,6 +3,7 @@
 from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import accumulate, pairwise
 from statistics import fmean
 
 from simulator.errors import InputError
@@ -56,6 +57,13 @@ class Chart:
 
     def busy(self, stage: int) -> int:
         return sum(work.dur for work in self.works if work.rank == stage)
+
+    def overlap(self, start: int, end: int) -> float:
+        """The share of that stretch in which several stages work."""
+        changes = sorted(change for work in self.works for change in ((work.t, 1), (work.end, -1)))
+        spans = zip(pairwise(t for t, _ in changes), accumulate(change for _, change in changes), strict=False)
+        together = sum(max(0, min(until, end) - max(since, start)) for (since, until), working in spans if working > 1)
+        return together / max(1, end - start)
 
     @property
     def bubble(self) -> float:

@@ -46,7 +46,20 @@ def test_a_rebuilt_chart_blames_no_delay_as_it_draws_none(tmp_path):
     assert "mostly because passes vary in length. " in last_on_the_bubble(Chart(run, rebuilt=True))
 
 
-@pytest.mark.parametrize(("delay", "verb"), [(0, "work"), (40, "could work")])
-def test_stages_are_said_to_work_together_only_if_they_did(tmp_path, delay, verb):
-    captions = [beat.caption for beat in pipeline_storyboard(Chart(timed(tmp_path, **EVEN, delay=delay))).beats]
-    assert f"As it moves on, the next one follows, so stages {verb} at the same time." in captions
+@pytest.mark.parametrize(
+    ("other", "overlap", "claim"),
+    [
+        ({}, 1, "work at the same time"),
+        ({"split": [4, 4, 4]}, 1, "work at the same time"),
+        ({"delay": 4}, 4 / 8, "work at the same time"),
+        ({"delay": 26}, 2 / 30, "work at the same time, if only briefly"),
+        ({"split": [1, 10], "microbatches": 2}, 1 / 10, "work at the same time, if only briefly"),
+        ({"delay": 28}, 0, "could work at the same time"),
+        ({"delay": 40}, 0, "could work at the same time"),
+    ],
+)
+def test_stages_are_said_to_work_together_only_as_far_as_they_did(tmp_path, other, overlap, claim):
+    chart = Chart(timed(tmp_path, **EVEN | other))
+    (beat,) = (beat for beat in pipeline_storyboard(chart).beats if beat.caption.startswith("As it moves on"))
+    assert chart.overlap(beat.shot.start, beat.shot.end) == pytest.approx(overlap, abs=1e-5)
+    assert beat.caption == f"As it moves on, the next one follows, so stages {claim}."
