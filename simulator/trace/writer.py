@@ -18,6 +18,7 @@ from simulator import __version__
 from simulator.errors import InputError, RunError
 from simulator.paths import PathLike, expanded
 from simulator.trace.events import FORMAT, VERSION
+from simulator.trace.reader import Parser
 
 
 def _provenance() -> dict[str, Any]:
@@ -26,6 +27,15 @@ def _provenance() -> dict[str, Any]:
         with suppress(metadata.PackageNotFoundError):
             versions[library] = metadata.version(library)
     return {"versions": versions, "system": f"{platform.system()} {platform.machine()}", "cores": os.cpu_count()}
+
+
+def _holds_something_else(path: Path) -> bool:
+    parser = Parser(path.name)
+    with path.open("rb") as file, suppress(InputError):
+        if not (start := file.read(4096)):
+            return False
+        parser.feed(start)
+    return parser.header is None
 
 
 class TraceWriter:
@@ -45,6 +55,8 @@ class TraceWriter:
                 self.path.parent.mkdir(parents=True, exist_ok=True)
             if self.path.is_file():
                 self.path.open("ab").close()
+                if not named.name.endswith((".jsonl", ".jsonl.gz")) and _holds_something_else(self.path):
+                    raise FileExistsError(0, "that file is not a trace, and would be lost")
             self._file = self._draft.open("wb")
         except OSError as error:
             raise InputError(f"Cannot write the trace to {path}: {error.strerror}. Choose another path.") from error

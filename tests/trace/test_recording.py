@@ -10,7 +10,9 @@ import pytest
 import tracereel
 from simulator.trace.audit import audit
 from simulator.trace.events import Step, Sync
-from tests.models import generate, ids
+from tests.commands import assert_bad_input
+from tests.models import generate, ids, llama_config, save_model
+from tests.offloading.nets import X, offloaded
 from tests.recordings import stop_mid_run
 
 
@@ -99,3 +101,22 @@ def test_a_model_outlives_its_recording_and_joins_the_next(tmp_path):
         model(ids())
     first, second = (tracereel.read(tmp_path / f"{name}.jsonl").run() for name in ("first", "second"))
     assert (len(first.select(Step)), len(second.select(Step)), audit(second)) == (0, 1, [])
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json"])
+def test_a_file_that_is_not_a_trace_is_never_replaced(cli, tmp_path, name):
+    path = save_model(tmp_path / "model", llama_config()) / name
+    before = path.read_bytes()
+    assert_bad_input(cli("offload", path.parent, "-o", path), "not a trace, and would be lost")
+    assert path.read_bytes() == before
+
+
+@pytest.mark.parametrize("name", ["run.txt", "run.gz"])
+def test_an_empty_file_or_a_trace_is_replaced_under_any_name(tmp_path, name):
+    (path := tmp_path / name).touch()
+    for passes in (1, 2):
+        with tracereel.record(path):
+            net = offloaded()
+            for _ in range(passes):
+                net(X)
+        assert len(list(tracereel.read(path).run().select(Step))) == passes
