@@ -5,6 +5,7 @@ A meta tensor would not do: beside a real input, some kernels return garbage for
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -121,6 +122,17 @@ def _may_lend_storage(tensor: torch.Tensor, source: torch.Tensor) -> Any:
     return torch.ops.aten._has_compatible_shallow_copy_type.default.decompose(tensor, source)
 
 
-# The question is answered before `__torch_dispatch__` could hear it. This key comes first, and plain tensors lack it.
+def _on_a_plain_copy(operation: Any, usual: Any, keys: Any, matrix: Any, *args: Any, **kwargs: Any) -> Any:
+    """For a tensor subclass, torch also computes the vectors, by a routine whose values differ in the last bits."""
+    if isinstance(matrix, Placeholder):
+        return operation(matrix.clone(), *args, **kwargs)
+    return usual.call_boxed(keys, matrix, *args, **kwargs)
+
+
+# These are settled before `__torch_dispatch__` could hear of them. This key comes first, and plain tensors lack it.
 _LIBRARY: Any = torch.library.Library("aten", "IMPL")
 _LIBRARY.impl("_has_compatible_shallow_copy_type", _may_lend_storage, "PythonTLSSnapshot")
+for _name in ("linalg_svdvals", "linalg_eigvals", "linalg_eigvalsh"):
+    _operation = getattr(torch.ops.aten, _name).default
+    _usual = torch.library.get_kernel(_operation, "PythonTLSSnapshot")
+    _LIBRARY.impl(_name, partial(_on_a_plain_copy, _operation, _usual), "PythonTLSSnapshot", with_keyset=True)

@@ -57,6 +57,15 @@ class Watched:
     def share_memory_(self) -> NoReturn:
         refuse_write(self.offloaded_name)
 
+    def apply_(self, *_: Any) -> NoReturn:
+        """It writes to memory itself, with no operation that could be seen."""
+        refuse_write(self.offloaded_name)
+
+    map_ = map2_ = apply_
+
+    def __format__(self: Any, spec: str) -> str:
+        return object.__format__(self, spec) if self.ndim else format(self.item(), spec)
+
     def __reduce_ex__(self: Any, protocol: Any) -> Any:
         return in_place_of(self, self.loaded()).__reduce_ex__(protocol)
 

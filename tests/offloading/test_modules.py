@@ -176,6 +176,7 @@ def test_a_weight_that_stays_on_the_gpu_may_be_written():
         (lambda net: (net[2].bias + 1).sum().backward(), "backward"),
         (lambda net: nn.init.zeros_(net[2].weight), "2.weight is offloaded"),
         (lambda net: net[2].weight.data.t()[0].fill_(1), "2.weight is offloaded"),
+        (lambda net: net[2].weight.data.apply_(abs), "2.weight is offloaded"),
         (lambda net: net.half(), "moved or cast"),
         (lambda net: net[1].double(), "moved or cast"),
         (lambda net: net.load_state_dict(plain().state_dict()), "new weights"),

@@ -134,3 +134,19 @@ def test_a_thread_that_waits_long_for_the_model_says_why(monkeypatch):
     with ThreadPoolExecutor(1) as pool:
         net(X)
     assert torch.equal(calls[0].result(), plain()[3](X))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
+@pytest.mark.parametrize(
+    "measure", [torch.linalg.svdvals, torch.linalg.eigvals, torch.linalg.eigvalsh, torch.linalg.cond]
+)
+def test_the_spectrum_of_a_streamed_weight_is_exact(measure, mode):
+    net, twin = offloaded(), plain()
+    with mode():
+        assert torch.equal(measure(net[2].weight), measure(twin[2].weight))
+
+
+def test_one_number_of_a_streamed_weight_can_be_formatted():
+    net = offloaded()
+    assert f"{net[2].bias[0]:.4f}" == f"{plain()[2].bias[0]:.4f}"
+    assert f"{net[2].bias}" == repr(net[2].bias)
