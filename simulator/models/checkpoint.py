@@ -6,7 +6,7 @@ import pickle
 import warnings
 import weakref
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -88,6 +88,7 @@ class Checkpoint:
     tensors: dict[str, Stored]
     extra_state: dict[str, Any] = field(default_factory=dict)  # what modules saved through `get_extra_state`
     dtype_name: str | None = None  # as an index of shards may give it
+    module_versions: Any = None  # the `_metadata` of a pickled state dict, which loading code may go by
 
 
 def open_checkpoint(path: Path) -> Checkpoint:
@@ -112,25 +113,31 @@ def open_checkpoint(path: Path) -> Checkpoint:
     tensors: dict[str, Stored] = {}
     files: dict[str, WeightsFile] = {}
     extra: dict[str, Any] = {}
+    module_versions = None
     for name in names:
         file, is_safetensors = folder / name, name.endswith(".safetensors")
         try:
             mappable = is_safetensors or zipfile.is_zipfile(file)
             files[name] = WeightsFile(file.stat().st_size, file if mappable else None)
-            content = _safetensors(file) if is_safetensors else _pickled(file, mappable)
+            content, module_versions = (_safetensors(file), None) if is_safetensors else _pickled(file, mappable)
             extra |= {key: content.pop(key) for key in list(content) if key.endswith("_extra_state")}
             tensors |= {key: Stored.whole(name, view) for key, view in content.items()}
         except (SafetensorError, OSError, RuntimeError, EOFError, LookupError, ValueError) as error:
             raise InputError(f"Cannot read {file}: {error}. If it is damaged, download it again.") from None
-    return Checkpoint(files, tensors, extra, dtype_name)
+    return Checkpoint(files, tensors, extra, dtype_name, module_versions)
 
 
 def restore_extra_state(model: torch.nn.Module, checkpoint: Checkpoint) -> None:
     for prefix, module in model.named_modules():
         if type(module).set_extra_state is not torch.nn.Module.set_extra_state:
             if (key := f"{prefix}._extra_state".lstrip(".")) not in checkpoint.extra_state:
-                raise InputError(f"The checkpoint lacks {key}. Save the model's whole state_dict() with torch.save.")
+                require_extra_state([key])
             module.set_extra_state(checkpoint.extra_state[key])
+
+
+def require_extra_state(missing_keys: Iterable[str]) -> None:
+    if key := next((key for key in missing_keys if key.endswith("_extra_state")), None):
+        raise InputError(f"The checkpoint lacks {key}. Save the model's whole state_dict() with torch.save.")
 
 
 def absent_counters(model: torch.nn.Module, stored: Mapping[str, Stored]) -> dict[str, Stored]:
@@ -159,7 +166,7 @@ def _safetensors(path: Path) -> dict[str, torch.Tensor]:
         return {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
 
 
-def _pickled(path: Path, mappable: bool) -> dict[str, torch.Tensor]:
+def _pickled(path: Path, mappable: bool) -> tuple[dict[str, torch.Tensor], Any]:
     try:
         content: Any = torch.load(path, map_location="cpu", weights_only=True, mmap=mappable)
     except pickle.UnpicklingError:
@@ -180,4 +187,4 @@ def _pickled(path: Path, mappable: bool) -> dict[str, torch.Tensor]:
     ):
         raise InputError(f"{odd} in {path} is quantised or sparse, which tracereel cannot run. Use plain tensors.")
     extra = {key: value for key, value in content.items() if str(key).endswith("_extra_state")}
-    return {key: tensor.detach() for key, tensor in tensors.items()} | extra
+    return {key: tensor.detach() for key, tensor in tensors.items()} | extra, getattr(content, "_metadata", None)

@@ -1,7 +1,7 @@
 """Reads a config, and matches checkpoint keys to a model through transformers' own conversions."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,7 +17,7 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, dot
 from transformers.utils import logging
 
 from simulator.errors import InputError
-from simulator.models.absent import default_values
+from simulator.models.absent import default_values, unsaved_buffers
 from simulator.models.checkpoint import Checkpoint, Stored, absent_counters
 from simulator.models.conversions import Conversion
 from simulator.models.sources import Source
@@ -80,6 +80,25 @@ def match_checkpoint(model: PreTrainedModel, checkpoint: Checkpoint) -> dict[str
             owner, _, attribute = name.rpartition(".")
             setattr(model.get_submodule(owner), attribute, nn.Parameter(torch.empty_like(tensor)))
     return found
+
+
+def unused_keys(model: PreTrainedModel, found: Iterable[str]) -> list[str]:
+    """Without those that the class expects to pass over, and buffers that it once stored and now computes."""
+    expected, patterns = model.state_dict(keep_vars=True), model._keys_to_ignore_on_load_unexpected or ()
+    computed = {name for _, name, _ in unsaved_buffers(model)}
+    return [
+        name
+        for name in found
+        if name not in expected
+        and name.rpartition(".")[2] not in computed
+        and not any(re.search(pattern, name) for pattern in patterns)
+    ]
+
+
+def mark_as_loaded(model: PreTrainedModel) -> None:
+    """Or `init_weights`, which a model built around this one calls too, would draw new values."""
+    for each in (*model.modules(), *model.parameters(), *model.buffers()):
+        vars(each)["_is_hf_initialized"] = True
 
 
 def adopt_stored_strides(model: PreTrainedModel, checkpoint: Checkpoint, found: dict[str, Stored]) -> None:

@@ -12,12 +12,15 @@ from simulator.devices.base import Device
 from simulator.errors import InputError
 from simulator.models.absent import leave_out_unused
 from simulator.models.building import build_skeleton
+from simulator.models.fitting import warn_of_unused
 from simulator.models.skeleton import Skeleton
 from simulator.models.transformers_adapter import (
     adopt_stored_strides,
+    mark_as_loaded,
     match_checkpoint,
     quiet_transformers,
     read_config,
+    unused_keys,
 )
 from simulator.models.valueless import mark_valueless
 from simulator.offloading.arrangement import Arrangement, Budget, Options
@@ -46,7 +49,9 @@ def _blocks(skeleton: Skeleton, device: Device) -> list[Block]:
     stored = match_checkpoint(skeleton.model, skeleton.checkpoint)
     adopt_stored_strides(skeleton.model, skeleton.checkpoint, stored)
     leave_out_unused(skeleton.model, stored)
-    return find_blocks(skeleton.model, stored, device.torch_device, device.alignment)
+    blocks = find_blocks(skeleton.model, stored, device.torch_device, device.alignment)
+    warn_of_unused(skeleton.model, unused_keys(skeleton.model, stored))
+    return blocks
 
 
 def _fits_without_its_head(skeleton: Skeleton, device: Device) -> bool:
@@ -59,6 +64,7 @@ def _fits_without_its_head(skeleton: Skeleton, device: Device) -> bool:
 
 def start(skeleton: Skeleton, arrangement: Arrangement, progress: Progress = unreported) -> Engine:
     engine = arrangement.start(skeleton.checkpoint.files, skeleton.settings, progress)
+    mark_as_loaded(skeleton.model)
     follow_generation(skeleton.model, engine, skeleton.source.folder)
     return engine
 

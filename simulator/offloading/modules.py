@@ -11,8 +11,9 @@ import torch
 from torch import nn
 
 from simulator.errors import InputError
-from simulator.models.checkpoint import Part, WeightsFile, absent_counters, open_checkpoint, restore_extra_state
+from simulator.models.checkpoint import Checkpoint, Part, Stored, WeightsFile, open_checkpoint, restore_extra_state
 from simulator.models.encoders import is_pretrained
+from simulator.models.fitting import fit, warn_of_unused
 from simulator.models.valueless import mark
 from simulator.offloading.aliases import Aliases
 from simulator.offloading.arrangement import Arrangement, Budget, Options
@@ -47,20 +48,15 @@ def offload(
     options = Options.checked(gpu, cpu, policy, prefetch, link, device)
     pretrained = is_pretrained(model)  # Only then is the adapter imported, which takes seconds.
     files = stored = None
+    unused: list[str] = []
     with torch.inference_mode(False):
         if checkpoint is not None:
             opened = open_checkpoint(expanded(checkpoint))
-            files, stored = opened.files, opened.tensors | absent_counters(model, opened.tensors)
-            restore_extra_state(model, opened)
-            if pretrained:
-                from simulator.models.absent import compute_buffers
-                from simulator.models.transformers_adapter import match_checkpoint
-
-                compute_buffers(model)  # type: ignore[arg-type]
-                stored = match_checkpoint(model, opened)  # type: ignore[arg-type]
+            files, (stored, unused) = opened.files, (_fit_pretrained if pretrained else fit)(model, opened)
         blocks = find_blocks(model, stored, options.device.torch_device, options.device.alignment)
         unbound = find_unbound(model, blocks)
         aliases = Aliases(blocks, unbound.real, from_checkpoint=checkpoint is not None)
+    warn_of_unused(model, unused)
     arrangement = Arrangement.planned(model, blocks, options)
     if checkpoint is None:
         demand, budget = arrangement.structure.demand(), None if cpu is None else arrangement.plan.cpu_budget
@@ -75,10 +71,23 @@ def offload(
         for tensor, name in unbound.valueless:
             mark(tensor, name)
     if pretrained:
+        from simulator.models.transformers_adapter import mark_as_loaded
         from simulator.offloading.tokens import follow_generation
 
+        if checkpoint is not None:
+            mark_as_loaded(model)  # type: ignore[arg-type]
         follow_generation(model, engine, Path(getattr(model, "name_or_path", "") or os.devnull))  # type: ignore[arg-type]
     return model
+
+
+def _fit_pretrained(model: Any, checkpoint: Checkpoint) -> tuple[dict[str, Stored], list[str]]:
+    from simulator.models.absent import compute_buffers
+    from simulator.models.transformers_adapter import match_checkpoint, unused_keys
+
+    restore_extra_state(model, checkpoint)
+    compute_buffers(model)
+    stored = match_checkpoint(model, checkpoint)
+    return stored, unused_keys(model, stored)
 
 
 def _spill(blocks: list[Block]) -> dict[str, WeightsFile]:

@@ -15,6 +15,7 @@ from simulator.devices.choice import device_at
 from simulator.devices.journal import Journal
 from simulator.errors import InputError
 from simulator.models.checkpoint import Stored, open_checkpoint
+from simulator.models.fitting import fit, warn_of_unused
 from simulator.paths import PathLike, expanded
 from simulator.pipelining.batches import join, row_count, split, without_padding
 from simulator.pipelining.placement import Placement, cut, place, require_schedule
@@ -40,7 +41,12 @@ def pipeline(
     With a `checkpoint` of `nn.Sequential(*layers)`, the layers may be on the meta device: each rank reads only its own.
     """
     model = layers if isinstance(layers, nn.Sequential) else nn.Sequential(*layers)
-    stored = {} if checkpoint is None else stored_by_identity(model, open_checkpoint(expanded(checkpoint)).tensors)
+    stored = {}
+    if checkpoint is not None:
+        with torch.inference_mode(False):
+            by_name, unused = fit(model, open_checkpoint(expanded(checkpoint)))
+        stored = stored_by_identity(model, by_name)
+        warn_of_unused(model, unused)
     return Pipeline(model, schedule, microbatches, placement, stored, {"model": type(model).__name__})
 
 

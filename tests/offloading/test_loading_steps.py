@@ -318,3 +318,34 @@ ON_THE_WEIGHTS = [
 def test_a_loader_that_cannot_be_followed_is_refused(with_loader, step, reason):
     with pytest.raises(tracereel.TracereelError, match=f"OwnModel has its own from_pretrained, which {reason}"):
         tracereel.load(with_loader(**step), trust_remote_code=True)
+
+
+def test_stored_layers_that_the_config_leaves_out_are_named(folder):
+    edit_config(folder, num_hidden_layers=3)
+    with pytest.warns(UserWarning, match=r"no place for model\.layers\.3\.input_layernorm\.weight, .* and 6 more"):
+        tracereel.load(folder)
+
+
+def test_a_buffer_that_is_now_computed_may_be_stored(folder, recwarn):
+    with edited_checkpoint(folder) as tensors:
+        tensors["model.layers.0.self_attn.rotary_emb.inv_freq"] = torch.ones(16)
+    assert torch.equal(tracereel.load(folder)(ids()).logits, reference(folder)(ids()).logits)
+    assert not [each for each in recwarn if "no place" in str(each.message)]
+
+
+@pytest.mark.parametrize("gpu", ["60%", "100%"])
+@pytest.mark.parametrize("from_meta", [False, True])
+def test_a_model_built_around_it_draws_no_new_weights(tmp_path, gpu, from_meta):
+    config = transformers.GPT2Config(vocab_size=256, n_embd=32, n_layer=4, n_head=2, add_cross_attention=True)
+    folder = save_model(tmp_path, config)
+    if from_meta:
+        with torch.device("meta"):
+            skeleton = transformers.GPT2LMHeadModel(config).eval()
+        model = tracereel.offload(skeleton, gpu, checkpoint=folder)
+    else:
+        model = tracereel.load(folder, gpu=gpu)
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    encoder = transformers.ViTModel(transformers.ViTConfig(**sizes))
+    transformers.VisionEncoderDecoderModel(encoder=encoder, decoder=model)
+    model.init_weights()
+    assert torch.equal(model(ids()).logits, reference(folder)(ids()).logits)

@@ -9,6 +9,8 @@ import torch.distributed as dist
 from torch import nn
 
 import tracereel
+from tests.offloading.loading_code import HasExtraState, StoresItTransposed
+from tests.offloading.nets import WIDTH, X
 
 
 def plain_stack():
@@ -173,3 +175,11 @@ def die_in_the_second_step(device, progress):
     pipe.step(x, x, nn.functional.mse_loss)
     layers[4].register_forward_hook(lambda *_: os._exit(9))
     pipe.step(x, x, nn.functional.mse_loss)
+
+
+def load_layers_with_their_own_code(folder, device, progress):
+    whole = nn.Sequential(StoresItTransposed(), HasExtraState(), nn.BatchNorm1d(WIDTH))
+    torch.save(whole.state_dict(), path := folder / "layers.bin")
+    with pytest.warns(UserWarning, match=r"no place for 2\.weight"):
+        pipe = tracereel.pipeline([StoresItTransposed(), HasExtraState()], checkpoint=path, microbatches=1)
+    return torch.equal(pipe(X), whole[:2](X))

@@ -17,6 +17,7 @@ from tests.models import GPT2, SMOLLM2, edit_config, hub_folder, llama_config, s
 from tests.pipelining.stacks import (
     die_in_the_second_step,
     load_layers_with_closures,
+    load_layers_with_their_own_code,
     match_the_unsplit_model,
     train_through_a_spectrum,
     work_in_place_and_change_shape,
@@ -125,6 +126,10 @@ def test_a_shape_that_changes_between_micro_batches_is_refused():
 
 def test_a_closure_gets_the_checkpoints_weight_or_is_refused(tmp_path):
     assert launch(partial(load_layers_with_closures, tmp_path), 1) == [True]
+
+
+def test_a_layers_own_loading_code_is_followed(tmp_path):
+    assert launch(partial(load_layers_with_their_own_code, tmp_path), 1) == [True]
 
 
 def test_a_stage_that_dies_ends_the_run_cleanly(tmp_path):

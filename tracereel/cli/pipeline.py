@@ -44,14 +44,17 @@ def pipeline(
     if placement is not None and not re.fullmatch(r"\s*\d{1,6}(\s*,\s*\d{1,6})*\s*", placement):
         raise InputError(f"Cannot read the placement {placement!r}. Give each stage's number of layers, as in 1,3,2,2.")
     with importing("torch"):
+        from simulator.models.fitting import warn_of_unused
         from simulator.models.skeleton import Skeleton
-        from simulator.models.transformers_adapter import match_checkpoint
+        from simulator.models.transformers_adapter import match_checkpoint, unused_keys
         from simulator.pipelining.language_models import Job, as_layers
         from simulator.pipelining.weights import sizes_of, stored_by_identity
         from simulator.ranks.launcher import launch
 
     skeleton = Skeleton.of(model, "float32")
-    stored_by_identity(skeleton.model, match_checkpoint(skeleton.model, skeleton.checkpoint))
+    stored = match_checkpoint(skeleton.model, skeleton.checkpoint)
+    stored_by_identity(skeleton.model, stored)
+    warn_of_unused(skeleton.model, unused_keys(skeleton.model, stored))
     by_hand = None if placement is None else [int(count) for count in placement.split(",")]
     spans = place([sizes_of(layer) for layer in as_layers(skeleton)], stages, by_hand)
     config = skeleton.model.config

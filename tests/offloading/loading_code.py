@@ -1,0 +1,45 @@
+"""Layers that take part in their own loading."""
+
+import torch
+from torch import nn
+
+from tests.offloading.nets import WIDTH
+
+
+class Linear(nn.Linear):
+    def __init__(self):
+        super().__init__(WIDTH, WIDTH)
+
+
+class StoresItTransposed(Linear):
+    def _save_to_state_dict(self, state, prefix, keep_vars):
+        super()._save_to_state_dict(state, prefix, keep_vars)
+        state[prefix + "weight"] = state[prefix + "weight"].T.contiguous()
+
+    def _load_from_state_dict(self, state, prefix, *rest):
+        state[prefix + "weight"] = state[prefix + "weight"].T
+        super()._load_from_state_dict(state, prefix, *rest)
+
+
+class GoesByItsVersion(Linear):
+    _version = 2
+
+    def _load_from_state_dict(self, state, prefix, metadata, *rest):
+        if metadata.get("version") != 2:
+            state[prefix + "weight"] = state[prefix + "weight"].T
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
+
+
+class HasExtraState(GoesByItsVersion):
+    def __init__(self):
+        super().__init__()
+        self.scale = torch.rand((), device="cpu").item()
+
+    def get_extra_state(self):
+        return self.scale
+
+    def set_extra_state(self, scale):
+        self.scale = scale
+
+    def forward(self, x):
+        return super().forward(x) * self.scale
