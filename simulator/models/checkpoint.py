@@ -86,7 +86,7 @@ class WeightsFile:
 class Checkpoint:
     files: dict[str, WeightsFile]
     tensors: dict[str, Stored]
-    extra_state: dict[str, Any] = field(default_factory=dict)  # what modules saved through `get_extra_state`
+    extra_state: dict[str, Any] = field(default_factory=dict)  # from `get_extra_state`, and other plain values
     dtype_name: str | None = None  # as an index of shards may give it
     module_versions: Any = None  # the `_metadata` of a pickled state dict, which loading code may go by
 
@@ -120,7 +120,7 @@ def open_checkpoint(path: Path) -> Checkpoint:
             mappable = is_safetensors or zipfile.is_zipfile(file)
             files[name] = WeightsFile(file.stat().st_size, file if mappable else None)
             content, module_versions = (_safetensors(file), None) if is_safetensors else _pickled(file, mappable)
-            extra |= {key: content.pop(key) for key in list(content) if key.endswith("_extra_state")}
+            extra |= {key: content.pop(key) for key in list(content) if _is_extra(key, content[key])}
             tensors |= {key: Stored.whole(name, view) for key, view in content.items()}
         except (SafetensorError, OSError, RuntimeError, EOFError, LookupError, ValueError) as error:
             raise InputError(f"Cannot read {file}: {error}. If it is damaged, download it again.") from None
@@ -149,6 +149,10 @@ def absent_counters(model: torch.nn.Module, stored: Mapping[str, Stored]) -> dic
         and (name := f"{prefix}.num_batches_tracked".lstrip(".")) not in stored
         and f"{prefix}.running_mean".lstrip(".") in stored
     }
+
+
+def _is_extra(key: str, value: object) -> bool:
+    return key.endswith("_extra_state") or not isinstance(value, torch.Tensor)
 
 
 def _read_index(index: Path) -> tuple[list[str], str | None]:
@@ -186,5 +190,5 @@ def _pickled(path: Path, mappable: bool) -> tuple[dict[str, torch.Tensor], Any]:
         (key for key, tensor in tensors.items() if tensor.is_quantized or tensor.layout != torch.strided), None
     ):
         raise InputError(f"{odd} in {path} is quantised or sparse, which tracereel cannot run. Use plain tensors.")
-    extra = {key: value for key, value in content.items() if str(key).endswith("_extra_state")}
+    extra = {key: value for key, value in content.items() if isinstance(key, str) and _is_extra(key, value)}
     return {key: tensor.detach() for key, tensor in tensors.items()} | extra, getattr(content, "_metadata", None)

@@ -52,13 +52,14 @@ def offload(
     with torch.inference_mode(False):
         if checkpoint is not None:
             opened = open_checkpoint(expanded(checkpoint))
-            files, (stored, unused) = opened.files, (_fit_pretrained if pretrained else fit)(model, opened)
+            stored, unused = (_fit_pretrained if pretrained else fit)(model, opened)
+            files = None if stored is None else opened.files
         blocks = find_blocks(model, stored, options.device.torch_device, options.device.alignment)
         unbound = find_unbound(model, blocks)
-        aliases = Aliases(blocks, unbound.real, from_checkpoint=checkpoint is not None)
+        aliases = Aliases(blocks, unbound.real, from_checkpoint=stored is not None)
     warn_of_unused(model, unused)
     arrangement = Arrangement.planned(model, blocks, options)
-    if checkpoint is None:
+    if stored is None:
         demand, budget = arrangement.structure.demand(), None if cpu is None else arrangement.plan.cpu_budget
         if budget is None or budget >= demand.total:
             arrangement = replace(arrangement, plan=all_in_cpu(arrangement.plan, demand, budget))

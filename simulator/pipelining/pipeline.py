@@ -45,7 +45,7 @@ def pipeline(
     if checkpoint is not None:
         with torch.inference_mode(False):
             by_name, unused = fit(model, open_checkpoint(expanded(checkpoint)))
-        stored = stored_by_identity(model, by_name)
+        stored = {} if by_name is None else stored_by_identity(model, by_name)
         warn_of_unused(model, unused)
     return Pipeline(model, schedule, microbatches, placement, stored, {"model": type(model).__name__})
 

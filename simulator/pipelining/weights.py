@@ -74,7 +74,9 @@ def _filled(tensor: torch.Tensor, source: Stored, device: torch.device) -> torch
     for part in source.parts:
         values[part.place].copy_(part.view)
     if tensor.is_meta or not tensor.is_leaf or tensor.is_inference() or values.is_inference():
-        return in_place_of(tensor, values)
+        filled = in_place_of(tensor, values)
+        vars(filled).update(vars(tensor))
+        return filled
     tensor.data, tensor.grad = values, None
     return tensor
 

@@ -43,3 +43,19 @@ class HasExtraState(GoesByItsVersion):
 
     def forward(self, x):
         return super().forward(x) * self.scale
+
+
+class TagsItsWeight(Linear):
+    """It stores a plain value, and copies by hand."""
+
+    def _save_to_state_dict(self, state, prefix, keep_vars):
+        super()._save_to_state_dict(state, prefix, keep_vars)
+        state[prefix + "scale"] = 3
+
+    def _load_from_state_dict(self, state, prefix, *rest):
+        self.weight.scale = state.pop(prefix + "scale", 1)
+        for name, parameter in self.named_parameters():
+            parameter.data.copy_(state[prefix + name].clone())
+
+    def forward(self, x):
+        return super().forward(x) * self.weight.scale

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 import tracereel
-from tests.offloading.loading_code import HasExtraState, StoresItTransposed
+from tests.offloading.loading_code import HasExtraState, StoresItTransposed, TagsItsWeight
 from tests.offloading.nets import WIDTH, X
 
 
@@ -178,8 +178,15 @@ def die_in_the_second_step(device, progress):
 
 
 def load_layers_with_their_own_code(folder, device, progress):
-    whole = nn.Sequential(StoresItTransposed(), HasExtraState(), nn.BatchNorm1d(WIDTH))
+    kinds = (StoresItTransposed, HasExtraState, TagsItsWeight)
+    whole = nn.Sequential(*(kind() for kind in kinds), nn.BatchNorm1d(WIDTH))
     torch.save(whole.state_dict(), path := folder / "layers.bin")
-    with pytest.warns(UserWarning, match=r"no place for 2\.weight"):
-        pipe = tracereel.pipeline([StoresItTransposed(), HasExtraState()], checkpoint=path, microbatches=1)
-    return torch.equal(pipe(X), whole[:2](X))
+    whole.load_state_dict(torch.load(path))
+    exact = []
+    for place in ("cpu", "meta"):
+        with torch.device(place):
+            layers = [kind() for kind in kinds]
+        with pytest.warns(UserWarning, match=r"no place for 3\.weight"):
+            pipe = tracereel.pipeline(layers, checkpoint=path, microbatches=1)
+        exact.append(torch.equal(pipe(X), whole[:3](X)))
+    return exact

@@ -129,7 +129,7 @@ def test_a_closure_gets_the_checkpoints_weight_or_is_refused(tmp_path):
 
 
 def test_a_layers_own_loading_code_is_followed(tmp_path):
-    assert launch(partial(load_layers_with_their_own_code, tmp_path), 1) == [True]
+    assert launch(partial(load_layers_with_their_own_code, tmp_path), 1) == [[True, True]]
 
 
 def test_a_stage_that_dies_ends_the_run_cleanly(tmp_path):
