@@ -1,5 +1,6 @@
 """A checkpoint, single or sharded, safetensors or `.bin`, read in place."""
 
+import copy
 import json
 import os
 import pickle
@@ -48,16 +49,20 @@ class Stored:
         return self.parts[0].view.dtype
 
     def problem(self, name: str, wanted: torch.Tensor) -> str | None:
-        narrow = [part.view.dtype for part in self.parts if part.view.itemsize == 1 and part.view.dtype != torch.bool]
-        if narrow and wanted.is_floating_point() and wanted.itemsize > 1:
-            kind = str(narrow[0]).removeprefix("torch.")
-            raise InputError(
-                f"{name} is stored as {kind}: tracereel cannot run a quantised checkpoint. Use the unquantised one."
-            )
+        for part in self.parts:
+            refuse_quantised(name, part.view.dtype, wanted)
         return (
             None
             if self.shape == tuple(wanted.shape)
             else f"{name} has shape {list(self.shape)}, not {list(wanted.shape)}"
+        )
+
+
+def refuse_quantised(name: str, stored: torch.dtype, wanted: torch.Tensor) -> None:
+    if stored.itemsize == 1 and stored != torch.bool and wanted.is_floating_point() and wanted.itemsize > 1:
+        kind = str(stored).removeprefix("torch.")
+        raise InputError(
+            f"{name} is stored as {kind}: tracereel cannot run a quantised checkpoint. Use the unquantised one."
         )
 
 
@@ -132,7 +137,7 @@ def restore_extra_state(model: torch.nn.Module, checkpoint: Checkpoint) -> None:
         if type(module).set_extra_state is not torch.nn.Module.set_extra_state:
             if (key := f"{prefix}._extra_state".lstrip(".")) not in checkpoint.extra_state:
                 require_extra_state([key])
-            module.set_extra_state(checkpoint.extra_state[key])
+            module.set_extra_state(copy.deepcopy(checkpoint.extra_state[key]))  # Its tensors map the file.
 
 
 def require_extra_state(missing_keys: Iterable[str]) -> None:

@@ -3,19 +3,26 @@
 import warnings
 from collections.abc import Collection
 
+import torch
 from torch import nn
 
+from simulator.errors import InputError
 from simulator.models.checkpoint import Checkpoint, Stored, absent_counters, restore_extra_state
-from simulator.models.loading_code import follow_on_meta, has_loading_code, load_in_memory
-from simulator.models.tensors import saved_tensors
+from simulator.models.loading_code import load_in_memory, with_loading_code
+from simulator.models.meta_loading import follow_on_meta
+from simulator.models.tensors import saved_by_name
 from simulator.trace.quantities import listed
 
 
 def fit(model: nn.Module, checkpoint: Checkpoint) -> tuple[dict[str, Stored] | None, list[str]]:
     """The stored tensors by the model's names, or None if it has now loaded them; and the keys that have no place."""
-    own = {name: tensor for name, *_, tensor in saved_tensors(model)}
-    refused_later = any(nn.parameter.is_lazy(tensor) or hasattr(tensor, "offloaded_name") for tensor in own.values())
-    if refused_later or not any(map(has_loading_code, model.modules())):
+    own = saved_by_name(model)
+    if lazy := next((name for name, tensor in own.items() if nn.parameter.is_lazy(tensor)), None):
+        raise InputError(
+            f"{lazy} belongs to a lazy module, and has no shape yet. Run the model once before loading it."
+        )
+    refused_later = any(tensor.layout != torch.strided or hasattr(tensor, "offloaded_name") for tensor in own.values())
+    if refused_later or not with_loading_code(model):
         restore_extra_state(model, checkpoint)
         stored = checkpoint.tensors | absent_counters(model, checkpoint.tensors)
         return stored, [key for key in checkpoint.tensors if key not in own]

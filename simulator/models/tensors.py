@@ -24,3 +24,7 @@ def saved_tensors(model: nn.Module) -> Iterator[tuple[str, Any, str, torch.Tenso
             for key, tensor in table.items():
                 if tensor is not None and key not in module._non_persistent_buffers_set:
                     yield f"{prefix}.{key}" if prefix else key, table, key, tensor
+
+
+def saved_by_name(model: nn.Module) -> dict[str, torch.Tensor]:
+    return {name: tensor for name, *_, tensor in saved_tensors(model)}

@@ -3,6 +3,7 @@
 import mmap
 import os
 import tempfile
+import warnings
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,6 +15,7 @@ from simulator.errors import InputError
 from simulator.models.checkpoint import Checkpoint, Part, Stored, WeightsFile, open_checkpoint, restore_extra_state
 from simulator.models.encoders import is_pretrained
 from simulator.models.fitting import fit, warn_of_unused
+from simulator.models.loading_code import with_loading_code
 from simulator.models.valueless import mark
 from simulator.offloading.aliases import Aliases
 from simulator.offloading.arrangement import Arrangement, Budget, Options
@@ -21,6 +23,7 @@ from simulator.offloading.planner import all_in_cpu
 from simulator.offloading.unbound import find_unbound
 from simulator.offloading.weights import Block, find_blocks
 from simulator.paths import PathLike, expanded
+from simulator.trace.quantities import listed
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -85,6 +88,12 @@ def _fit_pretrained(model: Any, checkpoint: Checkpoint) -> tuple[dict[str, Store
     from simulator.models.absent import compute_buffers
     from simulator.models.transformers_adapter import match_checkpoint, unused_keys
 
+    if owners := with_loading_code(model, unless_from=("torch", "transformers")):
+        warnings.warn(
+            f"The loading code of {listed(owners)} is not run, since {type(model).__name__} is loaded as by "
+            "from_pretrained. To run it, call load_state_dict yourself, and offload the model without `checkpoint`.",
+            stacklevel=3,
+        )
     restore_extra_state(model, checkpoint)
     compute_buffers(model)
     stored = match_checkpoint(model, checkpoint)

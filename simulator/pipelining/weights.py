@@ -11,7 +11,7 @@ from torch import nn
 
 from simulator.errors import InputError
 from simulator.models.checkpoint import Stored
-from simulator.models.tensors import in_place_of, saved_tensors
+from simulator.models.tensors import in_place_of, saved_by_name
 from simulator.models.valueless import mark_valueless
 from simulator.trace import events
 from simulator.trace.quantities import listed
@@ -36,7 +36,7 @@ def describe_stage(names: list[str], layers: nn.Sequential, shared: set[int]) ->
 
 
 def stored_by_identity(model: nn.Module, tensors: Mapping[str, Stored]) -> dict[int, Stored]:
-    state = {name: tensor for name, *_, tensor in saved_tensors(model)}
+    state = saved_by_name(model)
     found = {id(tensor): tensors[name] for name, tensor in state.items() if name in tensors}
     problems = [
         found[id(tensor)].problem(name, tensor) if id(tensor) in found else f"{name} is missing"

@@ -59,3 +59,30 @@ class TagsItsWeight(Linear):
 
     def forward(self, x):
         return super().forward(x) * self.weight.scale
+
+
+class Shifts(Linear):
+    def __init__(self):
+        super().__init__()
+        self.shift = torch.rand(WIDTH, device="cpu")
+
+    def forward(self, x):
+        return super().forward(x) + self.shift
+
+
+class KeepsAStoredTensor(Shifts):
+    def _save_to_state_dict(self, state, prefix, keep_vars):
+        super()._save_to_state_dict(state, prefix, keep_vars)
+        state[prefix + "shift"] = self.shift
+
+    def _load_from_state_dict(self, state, prefix, *rest):
+        self.shift = state.pop(prefix + "shift")
+        super()._load_from_state_dict(state, prefix, *rest)
+
+
+class ShiftsByItsExtraState(Shifts):
+    def get_extra_state(self):
+        return {"shift": self.shift}
+
+    def set_extra_state(self, state):
+        self.shift = state["shift"]

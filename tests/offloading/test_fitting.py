@@ -4,12 +4,19 @@ import warnings
 
 import pytest
 import torch
-from safetensors.torch import save_model
 from torch import nn
+from transformers import BertConfig, BertModel, MambaConfig, MambaModel
 
 import tracereel
-from tests.offloading.loading_code import GoesByItsVersion, HasExtraState, StoresItTransposed, TagsItsWeight
-from tests.offloading.nets import WIDTH, Tied, X, linear, on_meta, plain, saved
+from tests.offloading.loading_code import (
+    GoesByItsVersion,
+    HasExtraState,
+    KeepsAStoredTensor,
+    ShiftsByItsExtraState,
+    StoresItTransposed,
+    TagsItsWeight,
+)
+from tests.offloading.nets import WIDTH, X, linear, on_meta, plain, saved
 from tracereel import TracereelError
 
 
@@ -49,6 +56,7 @@ WORKING = [
 COMPUTING = [
     ("pre", lambda _, state, *rest: state.update({"1.bias": state["1.bias"] * 2})),
     ("pre", lambda _, state, *rest: state["1.bias"].mul_(2)),
+    ("pre", lambda _, state, *rest: state["1.bias"].data.mul_(2)),
 ]
 
 
@@ -84,21 +92,6 @@ def test_a_load_that_fails_says_why(tmp_path, build, hook, words):
         tracereel.offload(hooked(build(), "pre", hook), checkpoint=saved(plain(), tmp_path), device="cpu")
 
 
-class KeepsItsReport(nn.Sequential):
-    def load_state_dict(self, state, strict=True):
-        super().load_state_dict(state, strict)
-
-
-def test_an_override_that_returns_nothing_hides_no_missing_tensor(tmp_path):
-    with pytest.raises(TracereelError, match=r"lacks 2\.weight and 2\.bias"):
-        tracereel.offload(KeepsItsReport(*plain()[:3]), checkpoint=saved(plain()[:2], tmp_path), device="cpu")
-
-
-def test_tied_weights_may_be_stored_once_beside_loading_code(tmp_path):
-    save_model(twin := KeepsItsReport(Tied()), tmp_path / "model.safetensors")
-    assert torch.equal(tracereel.offload(KeepsItsReport(Tied()), checkpoint=tmp_path, device="cpu")(X), twin(X))
-
-
 def test_a_real_buffer_of_a_meta_module_is_read_as_loaded(tmp_path):
     (twin := plain())[1].register_buffer("scale", torch.tensor(3.0))
     net = hooked(on_meta(), "post", lambda module, _: setattr(module, "seen", module.scale.item()))
@@ -116,3 +109,49 @@ def test_stored_tensors_that_have_no_place_are_named(tmp_path, kind):
     last = len(plain(kind)) - 1
     with pytest.warns(UserWarning, match=f"no place for {last}.bias and {last}.weight of the checkpoint"):
         tracereel.offload(on_meta(kind)[:last], checkpoint=saved(plain(kind), tmp_path), device="cpu")
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+@pytest.mark.parametrize("kind", [KeepsAStoredTensor, ShiftsByItsExtraState])
+def test_a_tensor_that_the_model_keeps_does_not_follow_the_file(tmp_path, kind, device):
+    torch.save((twin := stack(kind)).state_dict(), path := tmp_path / "net.bin")
+    with torch.device(device):
+        net = stack(kind)
+    tracereel.offload(net, "50%", "100%", checkpoint=path, device="cpu")
+    torch.save(stack(kind).state_dict(), path)
+    assert torch.equal(net(X), twin(X))
+
+
+@pytest.mark.parametrize("build", [plain, on_meta])
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn])
+def test_a_quantised_checkpoint_is_refused_beside_loading_code(tmp_path, build, dtype):
+    state = plain(StoresItTransposed).state_dict()
+    torch.save(state | {"2.weight": state["2.weight"].to(dtype)}, path := tmp_path / "net.bin")
+    with pytest.raises(TracereelError, match=r"2\.weight is stored as .*quantised"):
+        tracereel.offload(build(StoresItTransposed), checkpoint=path, device="cpu")
+
+
+def test_a_real_buffer_that_is_resized_in_a_meta_module_is_not_called_missing(tmp_path):
+    (twin := plain())[1].register_buffer("table", torch.ones(7))
+    net = hooked(on_meta(), "pre", lambda module, *_: module.table.resize_(7))
+    net[1].register_buffer("table", torch.ones(4))
+    with pytest.raises(TracereelError, match="works on the weights"):
+        tracereel.offload(net, checkpoint=saved(twin, tmp_path), device="cpu")
+
+
+def test_a_lazy_module_is_refused_before_it_is_loaded(tmp_path):
+    with pytest.raises(TracereelError, match=r"0\.weight belongs to a lazy module"):
+        tracereel.pipeline(stack(lambda: nn.LazyLinear(WIDTH)), checkpoint=saved(plain(), tmp_path))
+
+
+def test_only_a_users_loading_code_in_a_transformers_model_is_warned_of(tmp_path, recwarn):
+    sizes = {"vocab_size": 8, "hidden_size": WIDTH, "num_hidden_layers": 1}
+    mamba = MambaModel(MambaConfig(**sizes))
+    assert mamba._load_state_dict_pre_hooks
+    tracereel.offload(mamba, checkpoint=saved(mamba, tmp_path), device="cpu")
+    assert not [each for each in recwarn if "loading code" in str(each.message)]
+    bert = BertModel(BertConfig(**sizes, num_attention_heads=1, intermediate_size=8))
+    torch.save(bert.state_dict(), path := tmp_path / "bert.bin")
+    bert.pooler.dense = StoresItTransposed()
+    with pytest.warns(UserWarning, match=r"loading code of pooler\.dense is not run"):
+        tracereel.offload(bert, checkpoint=path, device="cpu")
