@@ -58,8 +58,12 @@ class Stored:
         )
 
 
+def is_quantised(stored: torch.dtype, wanted: torch.Tensor) -> bool:
+    return stored.itemsize == 1 and stored != torch.bool and wanted.is_floating_point() and wanted.itemsize > 1
+
+
 def refuse_quantised(name: str, stored: torch.dtype, wanted: torch.Tensor) -> None:
-    if stored.itemsize == 1 and stored != torch.bool and wanted.is_floating_point() and wanted.itemsize > 1:
+    if is_quantised(stored, wanted):
         kind = str(stored).removeprefix("torch.")
         raise InputError(
             f"{name} is stored as {kind}: tracereel cannot run a quantised checkpoint. Use the unquantised one."

@@ -8,7 +8,8 @@ from torch import nn
 
 from simulator.errors import InputError
 from simulator.models.checkpoint import Checkpoint, Stored, absent_counters, restore_extra_state
-from simulator.models.loading_code import load_in_memory, with_loading_code
+from simulator.models.loading_code import with_loading_code
+from simulator.models.memory_loading import load_in_memory
 from simulator.models.meta_loading import follow_on_meta
 from simulator.models.tensors import saved_by_name
 from simulator.trace.quantities import listed

@@ -1,6 +1,5 @@
 """Runs a module's loading code on the meta device, to learn which stored tensor it puts in each place."""
 
-import copy
 from collections.abc import Collection, Hashable, Mapping
 from contextlib import suppress
 from typing import Any
@@ -13,10 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from simulator.errors import InputError
 from simulator.models.as_loaded import ON_THE_WEIGHTS, StoppedError, Watch, as_loaded
 from simulator.models.checkpoint import Checkpoint, Stored, absent_counters
-from simulator.models.loading_code import run_loading_code, with_loading_code
-from simulator.models.reach import held_tensors
+from simulator.models.loading_code import lent_tensors, lies_in, run_loading_code, with_loading_code
 from simulator.models.tensors import saved_by_name, saved_tensors, tensors_in
-from simulator.models.valueless import is_plain
 from simulator.trace.quantities import listed
 
 _COMPUTES = "computes new weights from the stored ones"
@@ -26,17 +23,21 @@ def follow_on_meta(model: nn.Module, checkpoint: Checkpoint) -> tuple[dict[str, 
     """The code may rename and view stored tensors. What it computed could not be streamed from the file."""
     slots, watch, unused = list(saved_tensors(model)), Watch(skeleton_exists=True), list[str]()
     own, bindings = saved_by_name(model), _bindings(model)
-    tensors = {key: each.parts[0].view.detach() for key, each in checkpoint.tensors.items()}
-    files = {tensors[key].untyped_storage(): each.parts[0].file for key, each in checkpoint.tensors.items()}
+    files = {part.view.untyped_storage(): part.file for each in checkpoint.tensors.values() for part in each.parts}
     copies = _NotedCopies(own, checkpoint.tensors, files, watch)
     try:
-        with suppress(StoppedError), _NoWritesTo(files, watch), as_loaded(watch), copies:
+        with (
+            lent_tensors(checkpoint, model) as tensors,
+            suppress(StoppedError),
+            _NoWritesTo(files, watch),
+            as_loaded(watch),
+            copies,
+        ):
             unused = run_loading_code(model, checkpoint, tensors).unused
         rebound = _bindings(model) != bindings
     finally:
         for _, table, key, tensor in slots:
             table[key] = tensor
-        _part_from(files, model)
     found = {name: copies.sources[_place(tensor)] for name, tensor in own.items() if _place(tensor) in copies.sources}
     edited = any(not own[name].is_meta and not _gives(stored, own[name]) for name, stored in found.items())
     if reason := watch.stopped_for or ON_THE_WEIGHTS * (rebound or edited):
@@ -60,17 +61,6 @@ def _gives(stored: Stored, values: torch.Tensor) -> bool:
     return torch.equal(stored.parts[0].view.to(values), values)
 
 
-def _lies_in(files: Collection[torch.UntypedStorage], tensor: torch.Tensor) -> bool:
-    return is_plain(tensor) and torch._C._has_storage(tensor) and tensor.untyped_storage() in files
-
-
-def _part_from(files: Collection[torch.UntypedStorage], model: nn.Module) -> None:
-    """A stored tensor that the code kept would follow its file, when that is written to."""
-    kept = [tensor for _, tensors in held_tensors(model) for tensor in tensors if _lies_in(files, tensor)]
-    for tensor, own_copy in zip(kept, copy.deepcopy([tensor.detach() for tensor in kept]), strict=True):
-        tensor.data = own_copy
-
-
 class _NoWritesTo(TorchDispatchMode):
     def __init__(self, files: Collection[torch.UntypedStorage], watch: Watch) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -80,7 +70,7 @@ class _NoWritesTo(TorchDispatchMode):
         declared = func._schema.arguments
         given = dict(zip((each.name for each in declared), args, strict=False)) | (kwargs or {})
         written = [given.get(each.name) for each in declared if each.alias_info and each.alias_info.is_write]
-        if torch.Tag.inplace_view not in func.tags and any(_lies_in(self._files, t) for t in tensors_in(written)):
+        if torch.Tag.inplace_view not in func.tags and any(lies_in(self._files, t) for t in tensors_in(written)):
             self._watch.stop(_COMPUTES)
         return func(*args, **(kwargs or {}))
 

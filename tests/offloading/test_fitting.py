@@ -83,7 +83,7 @@ def test_code_that_needs_values_is_exact_in_memory_and_refused_on_the_meta_devic
     ("hook", "words"),
     [
         (lambda _, state, *rest: state["nothing"], "KeyError: 'nothing'"),
-        (lambda _, state, *rest: state.pop("1.bias"), "1.bias is missing|lacks 1.bias"),
+        (lambda _, state, *rest: state.pop("1.bias"), "1.bias is missing|did not fill 1.bias"),
         (lambda _, state, *rest: state.update({"1.bias": state["1.bias"][:2]}), "size mismatch for 1.bias"),
     ],
 )

@@ -1,5 +1,7 @@
 """Models that override `load_state_dict`, in the ways that people write it."""
 
+from functools import partial
+
 import pytest
 import torch
 from safetensors.torch import save_model
@@ -19,6 +21,17 @@ def returns_nothing(self, state, strict=False):
 
 def passes_everything_on(self, *args, **kwargs):
     return load(self, *args, **kwargs)
+
+
+def is_never_strict(self, state, **kwargs):
+    return load(self, state, strict=False, **kwargs)
+
+
+def assigns_and_casts(self, state):
+    for name, parameter in self.named_parameters():
+        if name in state:
+            parameter.data = state[name].to(parameter.dtype)
+    self.double().float()
 
 
 def asks_its_children(self, state):
@@ -48,7 +61,7 @@ def strips_a_prefix_if_it_must(self, state, strict=True):
         load(self, {key[len("module.") :]: value for key, value in state.items()}, strict)
 
 
-LENIENT = [returns_nothing, asks_its_children, copies_by_hand, loads_in_two_parts]
+LENIENT = [returns_nothing, asks_its_children, copies_by_hand, loads_in_two_parts, fills_in_its_own]
 
 
 def offloaded(override, device, path, build=lambda: plain(seed=1)):
@@ -63,7 +76,7 @@ def stored(state, folder, prefix=""):
 
 
 @on_both_devices
-@pytest.mark.parametrize("override", [*LENIENT, fills_in_its_own, passes_everything_on])
+@pytest.mark.parametrize("override", [*LENIENT, passes_everything_on])
 def test_a_checkpoint_that_fits_is_exact(tmp_path, override, device):
     assert torch.equal(offloaded(override, device, stored(plain().state_dict(), tmp_path))(X), plain()(X))
 
@@ -77,25 +90,49 @@ def test_missing_tensors_are_named(tmp_path, override, device):
 
 
 @on_both_devices
-@pytest.mark.parametrize("override", [*LENIENT, fills_in_its_own])
+@pytest.mark.parametrize("override", LENIENT)
 def test_a_checkpoint_in_which_no_key_matches_is_refused(tmp_path, override, device):
     with pytest.raises(TracereelError, match=r"0\.weight.*3\.bias"):
         offloaded(override, device, stored(plain().state_dict(), tmp_path, "module."))
 
 
 @on_both_devices
-@pytest.mark.parametrize("override", [returns_nothing, passes_everything_on])
+@pytest.mark.parametrize("override", [returns_nothing, passes_everything_on, is_never_strict])
 def test_tied_weights_may_be_stored_once(tmp_path, override, device):
     save_model(twin := nn.Sequential(Tied()), tmp_path / "model.safetensors")
     assert torch.equal(offloaded(override, device, tmp_path, lambda: [Tied()])(X), twin(X))
 
 
 @on_both_devices
-def test_a_second_try_loads_an_old_checkpoint_with_no_counts_of_batches(tmp_path, device):
+@pytest.mark.parametrize(("override", "prefix"), [(strips_a_prefix_if_it_must, "module."), (asks_its_children, "")])
+def test_an_old_checkpoint_needs_no_counts_of_batches(tmp_path, recwarn, override, prefix, device):
     def layers():
         return [linear(), nn.BatchNorm1d(WIDTH), linear()]
 
     twin = nn.Sequential(*layers()).eval()
     state = {key: value for key, value in twin.state_dict().items() if "num_batches" not in key}
-    net = offloaded(strips_a_prefix_if_it_must, device, stored(state, tmp_path, "module."), layers)
+    net = offloaded(override, device, stored(state, tmp_path, prefix), layers)
     assert torch.equal(net(X), twin(X))
+    assert not recwarn
+
+
+def test_a_cast_hides_neither_missing_nor_quantised_tensors(tmp_path):
+    state = plain().state_dict()
+    for seed in (0, 1):  # With the first, the model already has the stored values.
+        net = offloaded(assigns_and_casts, "cpu", stored(state, tmp_path), partial(plain, seed=seed))
+        assert torch.equal(net(X), plain()(X))
+    with pytest.raises(TracereelError, match=r"did not fill 3\.weight and 3\.bias"):
+        offloaded(assigns_and_casts, "cpu", stored(plain()[:3].state_dict(), tmp_path))
+    state["2.weight"] = (state["2.weight"] * 100).to(torch.int8)
+    with pytest.raises(TracereelError, match=r"2\.weight is stored as int8"):
+        offloaded(assigns_and_casts, "cpu", stored(state, tmp_path))
+
+
+def test_a_buffer_that_the_code_passes_over_is_warned_of(tmp_path):
+    def layers():
+        (net := plain(seed=1))[1].register_buffer("mask", torch.ones(2))
+        return net
+
+    with pytest.warns(UserWarning, match=r"did not fill 1\.mask of Net"):
+        net = offloaded(copies_by_hand, "cpu", stored(plain().state_dict(), tmp_path), layers)
+    assert torch.equal(net(X), plain()(X))
