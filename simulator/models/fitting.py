@@ -6,22 +6,19 @@ from collections.abc import Collection
 import torch
 from torch import nn
 
-from simulator.errors import InputError
 from simulator.models.checkpoint import Checkpoint, Stored, absent_counters, restore_extra_state
 from simulator.models.loading_code import with_loading_code
 from simulator.models.memory_loading import load_in_memory
 from simulator.models.meta_loading import follow_on_meta
-from simulator.models.tensors import saved_by_name
+from simulator.models.tensors import refuse_lazy, saved_by_name
 from simulator.trace.quantities import listed
 
 
 def fit(model: nn.Module, checkpoint: Checkpoint) -> tuple[dict[str, Stored] | None, list[str]]:
     """The stored tensors by the model's names, or None if it has now loaded them; and the keys that have no place."""
     own = saved_by_name(model)
-    if lazy := next((name for name, tensor in own.items() if nn.parameter.is_lazy(tensor)), None):
-        raise InputError(
-            f"{lazy} belongs to a lazy module, and has no shape yet. Run the model once before loading it."
-        )
+    for name, tensor in own.items():
+        refuse_lazy(name, tensor, before="loading it")
     refused_later = any(tensor.layout != torch.strided or hasattr(tensor, "offloaded_name") for tensor in own.values())
     if refused_later or not with_loading_code(model):
         restore_extra_state(model, checkpoint)

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from simulator.errors import InputError
 from simulator.models.checkpoint import Checkpoint, is_quantised, refuse_quantised
 from simulator.models.loading_code import lent_tensors, run_loading_code
-from simulator.models.tensors import saved_by_name
+from simulator.models.tensors import saved_by_name, spanned_bytes
 from simulator.trace.quantities import listed
 
 _WRITES = (torch.Tensor.copy_, torch.Tensor.module_load, torch.Tensor.__setitem__)
@@ -75,9 +75,9 @@ def _equal_to(tensor: torch.Tensor, views: Iterable[torch.Tensor]) -> list[torch
 
 
 def _within(inner: torch.Tensor, outer: torch.Tensor) -> bool:
-    last = sum((size - 1) * step for size, step in zip(inner.shape, inner.stride(), strict=True))
     start = inner.data_ptr() - outer.data_ptr()
-    return outer.is_contiguous() and start >= 0 and start + (last + 1) * inner.itemsize <= outer.nbytes
+    end = start + spanned_bytes(inner.shape, inner.stride(), inner.dtype)
+    return outer.is_contiguous() and start >= 0 and end <= outer.nbytes
 
 
 class _Writes(TorchFunctionMode):

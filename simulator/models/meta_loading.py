@@ -13,7 +13,7 @@ from simulator.errors import InputError
 from simulator.models.as_loaded import ON_THE_WEIGHTS, StoppedError, Watch, as_loaded
 from simulator.models.checkpoint import Checkpoint, Stored, absent_counters
 from simulator.models.loading_code import lent_tensors, lies_in, run_loading_code, with_loading_code
-from simulator.models.tensors import saved_by_name, saved_tensors, tensors_in
+from simulator.models.tensors import saved_by_name, saved_tensors, written_by
 from simulator.trace.quantities import listed
 
 _COMPUTES = "computes new weights from the stored ones"
@@ -67,10 +67,8 @@ class _NoWritesTo(TorchDispatchMode):
         self._files, self._watch = files, watch
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        declared = func._schema.arguments
-        given = dict(zip((each.name for each in declared), args, strict=False)) | (kwargs or {})
-        written = [given.get(each.name) for each in declared if each.alias_info and each.alias_info.is_write]
-        if torch.Tag.inplace_view not in func.tags and any(lies_in(self._files, t) for t in tensors_in(written)):
+        written = written_by(func, args, kwargs or {})
+        if torch.Tag.inplace_view not in func.tags and any(lies_in(self._files, t) for t in written):
             self._watch.stop(_COMPUTES)
         return func(*args, **(kwargs or {}))
 

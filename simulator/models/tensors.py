@@ -1,15 +1,37 @@
 """Small operations on tensors that the engines share."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
+from simulator.errors import InputError
+
 
 def tensors_in(tree: object) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def written_by(operation: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
+    declared = operation._schema.arguments
+    given = dict(zip((argument.name for argument in declared), args, strict=False)) | kwargs
+    written = [argument.name for argument in declared if argument.alias_info and argument.alias_info.is_write]
+    if given.get("training") or given.get("use_input_stats"):  # Batch norm writes these without declaring it.
+        written += ["running_mean", "running_var"]
+    return tensors_in([given.get(name) for name in written])
+
+
+def spanned_bytes(shape: Sequence[int], stride: Sequence[int], dtype: torch.dtype) -> int:
+    """From the first element to the end of the last, with any gaps."""
+    last = sum((size - 1) * step for size, step in zip(shape, stride, strict=True))
+    return (last + 1) * dtype.itemsize
+
+
+def refuse_lazy(name: str, tensor: torch.Tensor, before: str) -> None:
+    if nn.parameter.is_lazy(tensor):
+        raise InputError(f"{name} belongs to a lazy module, and has no shape yet. Run the model once before {before}.")
 
 
 def in_place_of(original: torch.Tensor, values: torch.Tensor) -> torch.Tensor:

@@ -12,6 +12,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from simulator.errors import RunError
+from simulator.models.tensors import written_by
 from simulator.offloading.watched import Watched, dressed, refuse_write
 from simulator.offloading.weights import Block, Layout, Weight
 
@@ -103,12 +104,7 @@ class Placeholder(Watched, torch.Tensor):
 
 
 def _refuse_writes(func: Any, args: Any, kwargs: Any) -> None:
-    declared = func._schema.arguments
-    given = dict(zip((argument.name for argument in declared), args, strict=False)) | kwargs
-    written = [argument.name for argument in declared if argument.alias_info and argument.alias_info.is_write]
-    if given.get("training") or given.get("use_input_stats"):  # Batch norm writes these without declaring it.
-        written += ["running_mean", "running_var"]
-    for leaf in tree_leaves([given.get(name) for name in written]):
+    for leaf in written_by(func, args, kwargs):
         if isinstance(leaf, Placeholder):
             refuse_write(leaf.offloaded_name)
 

@@ -11,6 +11,7 @@ from simulator.devices.base import Copies
 from simulator.errors import InputError
 from simulator.models.checkpoint import Part, Stored
 from simulator.models.reach import entries
+from simulator.models.tensors import refuse_lazy, spanned_bytes
 from simulator.models.valueless import is_plain, mark
 from simulator.trace.quantities import counted, listed
 
@@ -30,8 +31,7 @@ class Layout(NamedTuple):
 
     @property
     def end(self) -> int:
-        last = sum((size - 1) * step for size, step in zip(self.shape, self.stride, strict=True))
-        return self.offset + (last + 1) * self.dtype.itemsize
+        return self.offset + spanned_bytes(self.shape, self.stride, self.dtype)
 
     def on(self, storage: torch.UntypedStorage, start: int = 0) -> torch.Tensor:
         tensor = torch.empty(0, dtype=self.dtype, device=storage.device)
@@ -171,10 +171,7 @@ def _registered(model: nn.Module) -> Iterator[tuple[str, nn.Module, Any, str, to
 def _require_plain(name: str, tensor: torch.Tensor) -> None:
     if hasattr(tensor, "offloaded_name"):
         raise InputError(f"{name} is offloaded already, and two offloaded models cannot share it. Load a fresh model.")
-    if nn.parameter.is_lazy(tensor):
-        raise InputError(
-            f"{name} belongs to a lazy module, and has no shape yet. Run the model once before offloading."
-        )
+    refuse_lazy(name, tensor, before="offloading")
     odd_class = not is_plain(tensor)
     if (
         odd_class
