@@ -3,56 +3,19 @@
 import inspect
 import re
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from simulator.errors import InputError
-from simulator.models.tensors import in_place_of, place_of, slots_of
+from simulator.models.initialiser import initial_values
+from simulator.models.tensors import place_of
 from simulator.models.valueless import unusable
 from simulator.trace.quantities import listed
 
 _FOR_TRAINING = "masked_spec_embed"  # what wav2vec2 and its kin put in place of masked sound
-_Buffer = tuple[nn.Module, str, torch.Tensor]
-
-
-def unsaved_buffers(model: nn.Module) -> Iterator[_Buffer]:
-    for module in model.modules():
-        for name in module._non_persistent_buffers_set:
-            if (buffer := module._buffers.get(name)) is not None:
-                yield module, name, buffer
-
-
-def compute_buffers(model: PreTrainedModel) -> None:
-    """Buffers that are in no checkpoint, such as rotary frequencies, come from the model's own initialiser."""
-    unset = [(module, name, buffer) for module, name, buffer in unsaved_buffers(model) if buffer.is_meta]
-    first = _computed_from(model, unset, 0)
-    passed_over = [buffer for buffer, values in first if values.isnan().any()]
-    # Whole numbers that are all zeros may have been set so, or passed over. Another fill tells which.
-    zeros = [buffer for buffer, values in first if not _can_hold_nan(values) and not values.any()]
-    passed_over += [buffer for buffer, values in _computed_from(model, zeros, 1) if values.any()]
-    if passed_over:
-        module, name, _ = passed_over[0]
-        raise InputError(
-            f"{type(module).__name__} has a buffer, {name}, that is neither stored nor computed on loading. "
-            "Set it in the model's _init_weights, or build the model in memory and use `offload`."
-        )
-
-
-def _computed_from(model: PreTrainedModel, buffers: list[_Buffer], fill: int) -> list[tuple[_Buffer, torch.Tensor]]:
-    """They start as NaN where they can, so that one which the initialiser passes over is noticed."""
-    for module, name, like in buffers:
-        module._buffers[name] = torch.full_like(like, torch.nan if _can_hold_nan(like) else fill, device="cpu")
-    if buffers:
-        _initialise(model)
-    return [(buffer, values) for buffer in buffers if (values := buffer[0]._buffers[buffer[1]]) is not None]
-
-
-def _can_hold_nan(tensor: torch.Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()
 
 
 def default_values(model: PreTrainedModel, stored: Collection[str]) -> dict[str, torch.Tensor]:
@@ -69,7 +32,7 @@ def default_values(model: PreTrainedModel, stored: Collection[str]) -> dict[str,
         return {}
     tensors = [absent[name] for name in optional]
     with torch.random.fork_rng(devices=[]):
-        tries = zip(optional, _initialised(model, tensors, 0), _initialised(model, tensors, 1), strict=True)
+        tries = zip(optional, initial_values(model, tensors, 0), initial_values(model, tensors, 1), strict=True)
     # They differ where the initialiser passes a tensor over, or draws it at random.
     values = {name: first for name, first, second in tries if torch.equal(first, second)}
     if learnt := [name for name in values if absent[name].requires_grad and name not in unsaved]:
@@ -114,30 +77,3 @@ def _absent(model: nn.Module, stored: Collection[str]) -> dict[str, torch.Tensor
     expected = model.state_dict(keep_vars=True)
     present = {place_of(tensor) for name, tensor in expected.items() if name in stored}
     return {name: tensor for name, tensor in expected.items() if place_of(tensor) not in present}
-
-
-def _initialise(model: PreTrainedModel) -> None:
-    for module in model.modules():
-        vars(module).pop("_is_hf_initialized", None)
-    model.initialize_weights()
-
-
-def _initialised(model: PreTrainedModel, tensors: list[torch.Tensor], fill: int) -> list[torch.Tensor]:
-    """Runs the initialiser as `from_pretrained` does, but on stand-ins, so that the model keeps its own tensors."""
-    wanted = {id(own): in_place_of(own, torch.full_like(own, fill, device="cpu")) for own in tensors}
-    unsaved = {id(buffer) for _, _, buffer in unsaved_buffers(model)}
-    slots = [(table, key, own) for table, key, own in slots_of(model) if own is not None]
-    try:
-        for table, key, own in slots:
-            table[key] = own.clone() if id(own) in unsaved else wanted.get(id(own), _as_if_loaded(own))
-        _initialise(model)
-    finally:
-        for table, key, own in slots:
-            table[key] = own
-    return [wanted[id(own)].detach() for own in tensors]
-
-
-def _as_if_loaded(tensor: torch.Tensor) -> Any:
-    stand_in = in_place_of(tensor, torch.empty_like(tensor, device="meta"))
-    vars(stand_in)["_is_hf_initialized"] = True
-    return stand_in

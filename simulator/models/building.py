@@ -18,8 +18,8 @@ from transformers import (
 from transformers.utils.import_utils import is_peft_available
 
 from simulator.errors import FROM_MEMORY, InputError
-from simulator.models.absent import compute_buffers, unsaved_buffers
 from simulator.models.checkpoint import Checkpoint
+from simulator.models.initialiser import compute_buffers, unsaved_buffers
 from simulator.models.sources import Source
 from simulator.models.transformers_adapter import first_line, read_config
 from simulator.models.valueless import replace_valueless
@@ -78,7 +78,7 @@ def build_from_config(
         raise InputError(f"{cls.__name__} has no weights. Use the class that the checkpoint was saved from.")
 
     _keep_precision(model)
-    compute_buffers(model)
+    compute_buffers(model, anew=True)  # as in `from_pretrained`
     replace_valueless(model)
     if model.can_generate():
         _adopt_generation_settings(model, source)

@@ -17,9 +17,10 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, dot
 from transformers.utils import logging
 
 from simulator.errors import InputError
-from simulator.models.absent import default_values, unsaved_buffers
+from simulator.models.absent import default_values
 from simulator.models.checkpoint import Checkpoint, Stored, absent_counters
 from simulator.models.conversions import Conversion
+from simulator.models.initialiser import unsaved_buffers
 from simulator.models.sources import Source
 from simulator.models.tensors import place_of
 

@@ -102,7 +102,7 @@ def _find_weights(
 
 
 def _fit_pretrained(model: Any, checkpoint: Checkpoint) -> tuple[dict[str, Stored], list[str]]:
-    from simulator.models.absent import compute_buffers
+    from simulator.models.initialiser import compute_buffers
     from simulator.models.transformers_adapter import match_checkpoint, unused_keys
 
     if owners := with_loading_code(model, unless_from=("torch", "transformers")):

@@ -10,7 +10,7 @@ from torch import nn
 
 from simulator.devices.base import Copies, Mark
 from simulator.devices.emulated import EmulatedGpu
-from simulator.models.absent import unsaved_buffers
+from simulator.models.initialiser import unsaved_buffers
 from simulator.models.skeleton import Skeleton
 from simulator.models.transformers_adapter import quiet_transformers
 from simulator.offloading.arrangement import Arrangement

@@ -27,11 +27,14 @@ class _Original(NamedTuple):
 def rebound_on_failure(model: nn.Module) -> Iterator[None]:
     """For the steps before any copy, which may untie a weight or compute a buffer."""
     slots = slots_of(model)
+    fresh = [module for module in model.modules() if "_is_hf_initialized" not in vars(module)]
     try:
         yield
     except BaseException:
         for table, key, tensor in slots:
             table[key] = tensor
+        for module in fresh:  # Or a later `init_weights` would pass it over.
+            vars(module).pop("_is_hf_initialized", None)
         raise
 
 

@@ -1,6 +1,7 @@
 """Buffers that no checkpoint holds, ties that it does not keep, and tensors that it holds under other names."""
 
 from contextlib import nullcontext
+from copy import deepcopy
 
 import pytest
 import torch
@@ -69,6 +70,78 @@ def test_a_computed_buffer_may_be_all_zeros_or_ones(load_into, dtype, fill):
     with torch.device("meta"):
         model = Masked(dtype, fill)
     assert torch.equal(load_into(model, twin.state_dict())(X), twin(X))
+
+
+class Scaled(PreTrainedModel):
+    config_class = PreTrainedConfig
+
+    def __init__(self, config=None):
+        super().__init__(config or PreTrainedConfig())
+        self.layer = linear()
+        self.register_buffer("scale", torch.ones(X.shape[-1]), persistent=False)
+        self.post_init()
+
+    def forward(self, x):
+        return self.layer(x) * self.scale
+
+
+@pytest.mark.parametrize("in_memory", [False, True])
+@pytest.mark.parametrize(
+    "set_scale",
+    [
+        lambda net: net.scale.copy_(net.layer.weight.norm(dim=1)),
+        lambda net: net.scale.copy_(torch.ones(X.shape[-1]) @ net.layer.weight),
+        lambda net: net.scale.fill_(net.layer.weight.max().item()),
+        lambda net: setattr(net, "scale", net.layer.weight.norm(dim=1)),
+    ],
+)
+def test_a_buffer_that_is_computed_from_a_weight_is_refused(load_into, monkeypatch, set_scale, in_memory):
+    with torch.device("cpu" if in_memory else "meta"):
+        model = Scaled()
+    model.scale, state = model.scale.to("meta"), Scaled().state_dict()
+    monkeypatch.setattr(Scaled, "_init_weights", lambda net, module: module is net and set_scale(net))
+    with pytest.raises(TracereelError, match=r"_init_weights.* read(s|ing) a weight"):
+        load_into(model, state)
+
+
+def test_load_gives_the_initialiser_a_buffer_that_was_built_in_memory(tmp_path):
+    class BuiltInMemory(Scaled):
+        def __init__(self, config):
+            super().__init__(config)
+            self.scale = torch.zeros(X.shape[-1], device="cpu")
+
+        def _init_weights(self, module):
+            self.scale.fill_(3)
+
+    BuiltInMemory(PreTrainedConfig()).save_pretrained(tmp_path)
+    BertConfig().save_pretrained(tmp_path)
+    model = tracereel.load(tmp_path, device="cpu", auto_class=BuiltInMemory)
+    assert torch.equal(model.scale, BuiltInMemory.from_pretrained(tmp_path).scale)
+
+
+def test_computing_a_buffer_leaves_the_weights_and_the_other_buffers(load_into):
+    model = BertForMaskedLM(BertConfig(**SMALL))
+    embeddings, before = model.bert.embeddings, deepcopy(model.state_dict())
+    embeddings.position_ids = embeddings.position_ids.to("meta")
+    embeddings.token_type_ids.fill_(1)
+    state = BertForMaskedLM(model.config).state_dict()
+    with pytest.raises(TracereelError, match="budget"):
+        load_into(model, state, gpu=10)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    load_into(model, state)
+    assert torch.equal(embeddings.position_ids[:, :8], IDS)
+    assert embeddings.token_type_ids.all()
+
+
+def test_a_refused_meta_model_can_still_be_initialised(load_into):
+    with torch.device("meta"):
+        model = BertForMaskedLM(BertConfig(**SMALL))
+    with pytest.raises(TracereelError, match="missing"):
+        load_into(model, {"other": torch.zeros(1)})
+    norm = model.to_empty(device="cpu").bert.embeddings.LayerNorm
+    nn.init.zeros_(norm.weight)
+    model.init_weights()
+    assert norm.weight.all()
 
 
 @pytest.mark.parametrize("stale", [{}, {"0.scale": torch.zeros(3)}])
