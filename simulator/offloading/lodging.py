@@ -8,13 +8,12 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.dlpack import from_dlpack
 
 from simulator.devices.base import Copies
 from simulator.errors import RunError
 from simulator.offloading.units import Unit
 from simulator.offloading.watched import RAISE_THE_BUDGET, WatchedBuffer, WatchedParameter, dressed, refuse_backward
-from simulator.offloading.weights import Block, Weight, raw_bytes
+from simulator.offloading.weights import Block, Weight, own_storage, raw_bytes
 
 _LARGEST_STATISTIC = 2**18
 
@@ -26,7 +25,7 @@ class Lodging:
         self.spoilt = False  # by a write, or by handing its tensors to someone who held on to them
         with torch.inference_mode(False):
             self.storages = {
-                block: _own_storage(memory[start : start + block.nbytes]) for block, start in unit.placed()
+                block: own_storage(memory[start : start + block.nbytes]) for block, start in unit.placed()
             }
             self.tensors: list[Any] = [
                 _tensor(weight, storage, for_good)
@@ -134,11 +133,6 @@ def _may_change(owner: nn.Module, buffer: Block) -> bool:
     return owner.training or (
         buffer.nbytes <= _LARGEST_STATISTIC and type(owner).__module__ != nn.BatchNorm2d.__module__
     )
-
-
-def _own_storage(memory: torch.Tensor) -> torch.UntypedStorage:
-    """The same bytes under a use count of their own; plain slices would all share the arena's."""
-    return (torch.empty_like(memory) if memory.is_meta else from_dlpack(torch._C._to_dlpack(memory))).untyped_storage()
 
 
 def _tensor(weight: Weight, storage: torch.UntypedStorage, for_good: bool) -> torch.Tensor:

@@ -10,7 +10,7 @@ from torch import nn
 
 from simulator.models.tensors import slots_of
 from simulator.offloading.units import Unit
-from simulator.offloading.weights import Weight
+from simulator.offloading.weights import Weight, own_storage
 
 
 class _Original(NamedTuple):
@@ -53,13 +53,15 @@ def restored_on_failure(units: Iterable[Unit], copies: dict[Unit, torch.Tensor])
 def _restore(unit: Unit, memory: torch.Tensor, originals: Mapping[Weight, _Original]) -> None:
     for block, start in unit.placed():
         # The lead keeps the alignment, and so the kernels, that the block had.
-        values = memory[start - block.lead : start + block.nbytes]
-        storage = values.to(originals[block.weights[0]].device, copy=True).untyped_storage()
+        values = memory[start - block.lead : start + block.nbytes].to(originals[block.weights[0]].device, copy=True)
+        # A tensor that mapped a file may have lain between two elements, where no offset into a storage can point.
+        skewed = any(block.lead % weight.layout.dtype.itemsize for weight in block.weights)
+        storage, lead = (own_storage(values[block.lead :]), 0) if skewed else (values.untyped_storage(), block.lead)
         for weight in block.weights:
             # A tensor that is still alive, as in an optimizer, comes back itself.
             if (tensor := originals[weight].reference()) is None:
                 kind = nn.Parameter if weight.is_parameter else torch.Tensor
-                tensor = torch.Tensor._make_subclass(kind, weight.layout.on(storage, block.lead), weight.requires_grad)
+                tensor = torch.Tensor._make_subclass(kind, weight.layout.on(storage, lead), weight.requires_grad)
                 vars(tensor).update(weight.attributes)
                 tensor.grad = originals[weight].grad
             weight.bind(tensor)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.utils.dlpack import from_dlpack
 
 from simulator.devices.base import Copies
 from simulator.errors import InputError
@@ -40,6 +41,11 @@ class Layout(NamedTuple):
 
 def raw_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def own_storage(memory: torch.Tensor) -> torch.UntypedStorage:
+    """The same bytes under a use count of their own, and from any address; a slice would share its base's."""
+    return (torch.empty_like(memory) if memory.is_meta else from_dlpack(torch._C._to_dlpack(memory))).untyped_storage()
 
 
 @dataclass(eq=False)
@@ -230,7 +236,6 @@ def _block(
     lead = (
         (0 if sources is not None or storage.device.type != device.type else storage.data_ptr()) + start
     ) % alignment
-    lead -= lead % widest
     layouts = {weight: weight.layout._replace(offset=weight.layout.offset - start) for weight in members}
     if sources is None:
         raw = Layout(0, (end - start,), (1,), torch.uint8)

@@ -157,6 +157,14 @@ KINDS = [
 ]
 
 
+def misaligned():
+    """Its floats lie two bytes off, as `from_pretrained` leaves those of a file whose header is not padded."""
+    layer = linear()
+    memory = bytearray(2) + layer.weight.detach().numpy().tobytes()
+    layer.weight = nn.Parameter(torch.frombuffer(memory, dtype=torch.float32, offset=2).view(WIDTH, WIDTH))
+    return layer
+
+
 def smallest_budget(net, device="cpu"):
     options = Options.checked(device=device)
     blocks = find_blocks(net, None, options.device.torch_device, options.device.alignment)

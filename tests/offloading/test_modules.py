@@ -26,6 +26,7 @@ from tests.offloading.nets import (
     Tied,
     X,
     linear,
+    misaligned,
     on_meta,
     plain,
     smallest_budget,
@@ -62,6 +63,19 @@ def test_each_awkward_kind_is_exact_with_no_option_set(tmp_path, recwarn, kind, 
     run = check(net, tmp_path, MODES, **({"gpu": smallest_budget(net)} if room == "least" else {}))
     assert summarise_offload(run).totals.copied > 0
     assert not [each for each in recwarn if "Something kept" in str(each.message)]
+
+
+@pytest.mark.parametrize("options", [{"gpu": "100%"}, {"gpu": "60%"}, {"gpu": "60%", "cpu": 0}], ids=str)
+def test_a_misaligned_weight_keeps_its_alignment_which_chooses_kernels(tmp_path, options):
+    class Probe(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = misaligned()
+
+        def forward(self, x):
+            return self.inner(x) + self.inner.weight.data_ptr() % 64
+
+    check(plain(Probe), tmp_path, MODES, **options)
 
 
 @pytest.mark.parametrize("kind", KINDS)

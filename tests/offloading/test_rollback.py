@@ -7,7 +7,7 @@ import torch
 
 import tracereel
 from simulator.devices.emulated import EmulatedGpu
-from tests.offloading.nets import KINDS, X, on_meta, plain
+from tests.offloading.nets import KINDS, X, misaligned, on_meta, plain
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(working memory|nested tensors)")
 
@@ -42,7 +42,7 @@ def described(net):
     }
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [*KINDS, misaligned])
 @pytest.mark.parametrize("options", [{}, {"cpu": "20%"}, {"policy": "lru"}], ids=str)
 @torch.no_grad()
 def test_the_model_is_as_it_was_and_can_be_offloaded_again(kind, options):
