@@ -17,6 +17,7 @@ from simulator.models.checkpoint import WeightsFile
 from simulator.offloading import intercepts  # noqa: F401 (placeholders need it)
 from simulator.offloading.cache import Group
 from simulator.offloading.changes import Changes
+from simulator.offloading.copying import copy_of_storage
 from simulator.offloading.description import describe
 from simulator.offloading.graphs import refuse_capture, require_plain_copies, without_saving
 from simulator.offloading.mover import GPU
@@ -247,7 +248,7 @@ class Engine:
                 stack.callback(self._resume_computes)
                 stack.enter_context(self.tiers.set_aside())
                 self.tiers.acquire(group)
-            spare: torch.UntypedStorage = self._use(group, lambda storages: storages[block].clone())
+            spare: torch.UntypedStorage = self._use(group, lambda storages: copy_of_storage(storages[block]))
             return spare
 
     def _resume_computes(self) -> None:

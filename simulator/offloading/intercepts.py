@@ -42,7 +42,9 @@ def _under_autocast(place: int | str, tensor: Placeholder) -> bool:
 
 def _on_plain_copies(rule: _Rule, operation: Any, usual: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
     given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
-    copies = {place: arg.clone() for place, arg in given.items() if isinstance(arg, Placeholder) and rule(place, arg)}
+    copies = {
+        place: arg.as_plain() for place, arg in given.items() if isinstance(arg, Placeholder) and rule(place, arg)
+    }
     if not copies:
         return usual.call_boxed(keys, *args, **kwargs)
     given |= copies

@@ -11,9 +11,10 @@ from torch import nn
 
 from simulator.devices.base import Copies
 from simulator.errors import RunError
+from simulator.offloading.copying import copy_of, copy_of_storage, own_storage
 from simulator.offloading.units import Unit
 from simulator.offloading.watched import RAISE_THE_BUDGET, WatchedBuffer, WatchedParameter, dressed, refuse_backward
-from simulator.offloading.weights import Block, Weight, own_storage, raw_bytes
+from simulator.offloading.weights import Block, Weight, raw_bytes
 
 _LARGEST_STATISTIC = 2**18
 
@@ -24,9 +25,7 @@ class Lodging:
         self.arrived = False  # whether the trace has been told
         self.spoilt = False  # by a write, or by handing its tensors to someone who held on to them
         with torch.inference_mode(False):
-            self.storages = {
-                block: own_storage(memory[start : start + block.nbytes]) for block, start in unit.placed()
-            }
+            self.storages = {block: own_storage(memory[start : start + block.nbytes]) for block, start in unit.placed()}
             self.tensors: list[Any] = [
                 _tensor(weight, storage, for_good)
                 for block, storage in self.storages.items()
@@ -108,14 +107,14 @@ class Lodging:
 
     def _hand_over(self, block: Block, storage: torch.UntypedStorage, viewed: bool) -> None:
         if hasattr(storage, "_swap_data_ptr_"):
-            storage._swap_data_ptr_(raw_bytes(storage).clone().untyped_storage())
+            storage._swap_data_ptr_(copy_of_storage(storage))
         elif viewed:
             raise RunError(
                 f"A view of {block.weights[0].name} was kept after its layer ran. Clone it instead. {RAISE_THE_BUDGET}"
             )
         else:
             for tensor in (tensor for tensor in self.tensors if tensor.untyped_storage() is storage):
-                torch.Tensor.data.__set__(tensor, tensor.detach().clone())  # type: ignore[attr-defined]
+                torch.Tensor.data.__set__(tensor, copy_of(tensor.detach()))  # type: ignore[attr-defined]
 
     def _newly_in_graphs(self) -> set[Weight]:
         holds, self._graph_holds = self._graph_holds, []

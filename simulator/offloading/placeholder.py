@@ -11,6 +11,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from simulator.models.tensors import written_by
+from simulator.offloading.copying import copy_of, copy_of_storage
 from simulator.offloading.dispatch_state import as_for_plain_tensors
 from simulator.offloading.watched import Watched, dressed, refuse_write
 from simulator.offloading.weights import Block, Layout, Weight
@@ -52,6 +53,10 @@ class Placeholder(Watched, torch.Tensor):
 
     def tolist(self) -> Any:
         return self.loaded().tolist()
+
+    def as_plain(self) -> torch.Tensor:
+        """A copy on the same device, for which torch picks the kernels that it would for the weight."""
+        return copy_of(self, address=self._block.lead + Layout.of(self).offset)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -96,7 +101,7 @@ class Placeholder(Watched, torch.Tensor):
         if not like.is_conj() and not like.is_neg():
             return Placeholder(self.offloaded_name, self._block, self._lender, Layout.of(like), self.device)
         # torch picks kernels by these marks, and misreads them on a tensor subclass. So they go on a plain copy.
-        copy = Layout.of(like).on(self._lender([self._block], lambda storages: storages[self._block].clone()))
+        copy = Layout.of(like).on(self._lender([self._block], lambda storages: copy_of_storage(storages[self._block])))
         torch._C._set_conj(copy, like.is_conj())
         torch._C._set_neg(copy, like.is_neg())
         return copy

@@ -9,8 +9,9 @@ import torch
 from torch import nn
 
 from simulator.models.tensors import slots_of
+from simulator.offloading.copying import own_storage
 from simulator.offloading.units import Unit
-from simulator.offloading.weights import Weight, own_storage
+from simulator.offloading.weights import Weight
 
 
 class _Original(NamedTuple):

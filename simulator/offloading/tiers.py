@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from simulator.devices.base import Device, Mark
 from simulator.devices.journal import Journal
 from simulator.offloading.cache import Cache, Group, Order
+from simulator.offloading.copying import copy_of
 from simulator.offloading.lodging import Lodging
 from simulator.offloading.mover import CPU, GPU, Mover, Shipment
 from simulator.offloading.placeholder import Lender, Placeholder
@@ -145,7 +146,7 @@ class Tiers:
         leaves = (output,) if isinstance(output, torch.Tensor) else tree_leaves(output)
         if not any(map(is_lent, leaves)):
             return output
-        return tree_map_only(torch.Tensor, lambda tensor: tensor.clone() if is_lent(tensor) else tensor, output)
+        return tree_map_only(torch.Tensor, lambda tensor: copy_of(tensor) if is_lent(tensor) else tensor, output)
 
     def release(self, group: Group, drop: bool, failed: bool) -> None:
         """Nothing is copied back, so a unit that was changed is thrown away, and the change refused."""

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.utils.dlpack import from_dlpack
 
 from simulator.devices.base import Copies
 from simulator.errors import InputError
@@ -41,11 +40,6 @@ class Layout(NamedTuple):
 
 def raw_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-
-
-def own_storage(memory: torch.Tensor) -> torch.UntypedStorage:
-    """The same bytes under a use count of their own, and from any address; a slice would share its base's."""
-    return (torch.empty_like(memory) if memory.is_meta else from_dlpack(torch._C._to_dlpack(memory))).untyped_storage()
 
 
 @dataclass(eq=False)

@@ -160,8 +160,8 @@ KINDS = [
 def misaligned():
     """Its floats lie two bytes off, as `from_pretrained` leaves those of a file whose header is not padded."""
     layer = linear()
-    memory = bytearray(2) + layer.weight.detach().numpy().tobytes()
-    layer.weight = nn.Parameter(torch.frombuffer(memory, dtype=torch.float32, offset=2).view(WIDTH, WIDTH))
+    memory = torch.cat([torch.zeros(2, dtype=torch.uint8), layer.weight.detach().view(torch.uint8).flatten()])
+    layer.weight = nn.Parameter(torch.frombuffer(memory.numpy(), dtype=torch.float32, offset=2).view(WIDTH, WIDTH))
     return layer
 
 

@@ -10,7 +10,7 @@ from torch import nn
 
 import tracereel
 from simulator.offloading.planner import POLICIES
-from tests.offloading.nets import WIDTH, X
+from tests.offloading.nets import WIDTH, X, linear, misaligned, plain, tight
 
 
 def stack(kind):
@@ -82,3 +82,64 @@ def test_the_graph_of_an_earlier_call_keeps_nothing():
     earlier = (net := streamed(nn.Linear))(X)
     with warnings.catch_warnings(action="error"), torch.no_grad():
         assert torch.equal(net(X), earlier)
+
+
+VIEWS = {
+    "whole": lambda weight: weight,
+    "transposed": lambda weight: weight.T,
+    "rows": lambda weight: weight[1:5],
+    "columns": lambda weight: weight[:, 1:5],
+    "every other": lambda weight: weight[::2, ::2],
+    "expanded": lambda weight: weight[1].expand(WIDTH, WIDTH),
+    "nothing": lambda weight: weight[:0],
+}
+
+
+def as_kernels_see_it(tensor):
+    return tensor.tolist(), tensor.requires_grad, tensor.numel() and (tensor.stride(), tensor.data_ptr() % 64)
+
+
+class GivesAView(nn.Module):
+    def __init__(self, make):
+        super().__init__()
+        self.weight = make().weight
+
+    def forward(self, view):
+        return view(self.weight)
+
+
+def givers(make):
+    return plain(lambda: GivesAView(make))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
+@pytest.mark.parametrize("make", [linear, misaligned])
+@pytest.mark.parametrize("view", VIEWS)
+def test_a_view_that_a_layer_returns_keeps_its_strides_and_alignment(view, make, mode):
+    twin = givers(make)
+    net = tight(givers(make))
+    with mode():
+        ours, theirs = ([layer(VIEWS[view]) for layer in each] for each in (net, twin))
+    assert list(map(as_kernels_see_it, ours)) == list(map(as_kernels_see_it, theirs))
+
+
+@torch.no_grad()
+def test_a_weight_that_a_layer_keeps_has_its_alignment():
+    net, kept = tight(givers(misaligned)), []
+    with pytest.warns(UserWarning, match="Something kept"):
+        net[3](kept.append)
+    net[2](torch.sum)
+    assert as_kernels_see_it(kept[0]) == as_kernels_see_it(givers(misaligned)[3].weight)
+
+
+@torch.no_grad()
+def test_the_copies_for_one_operation_keep_their_alignment():
+    net, twin = tight(givers(misaligned)), givers(misaligned)
+    assert as_kernels_see_it(net[3].weight[:, 1:].as_plain())[::2] == as_kernels_see_it(twin[3].weight[:, 1:])[::2]
+    with pytest.warns(UserWarning, match="working memory"):
+        assert alignments(net[2].weight, net[3].weight).tolist() == [twin[i].weight.data_ptr() % 64 for i in (2, 3)]
+
+
+@torch.library.custom_op("tracereel_tests::alignments", mutates_args=())
+def alignments(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    return torch.tensor([a.data_ptr() % 64, b.data_ptr() % 64])
