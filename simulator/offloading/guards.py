@@ -1,14 +1,16 @@
 """What an offloaded model, or a part of one, does when it is saved, moved, cast or loaded into."""
 
+import copy
 import functools
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import nn
 
 from simulator.errors import InputError
-from simulator.models.tensors import in_place_of
+from simulator.models.loading_code import with_loading_code
+from simulator.models.tensors import in_place_of, saved_by_name
 from simulator.offloading.changes import Witness
 from simulator.offloading.engine import Engine
 from simulator.offloading.graphs import refuse_tracing
@@ -20,10 +22,11 @@ from simulator.offloading.wrapping import wrap_method
 
 def guard(model: nn.Module, engine: Engine) -> None:
     device = engine.device.torch_device
-    wrap_method(model, "load_state_dict", _refuse_loading)
     # A shallow copy would keep the wrapped `forward`, and so read the original's attributes in place of its own.
     for module in {model, *(layer.module for layer in engine.structure.layers)}:
         vars(module).update(__reduce_ex__=engine.__reduce_ex__, __prepare_scriptable__=refuse_tracing)
+        if module is not model:
+            vars(module)["__deepcopy__"] = functools.partial(_plain_copy, module)
     for module in model.modules():
         methods: dict[str, Callable[..., Any]] = {
             "_apply": functools.partial(_refuse_casts, module, device),
@@ -42,6 +45,18 @@ def guard(model: nn.Module, engine: Engine) -> None:
                 if tensor is not None and not hasattr(tensor, "offloaded_name") and tensor.device != device:
                     moved = torch.empty_like(tensor, device=device) if tensor.is_meta else tensor.detach().to(device)
                     table[key] = in_place_of(tensor, moved)
+
+
+def _plain_copy(layer: nn.Module, memo: dict[int, Any]) -> nn.Module:
+    """With weights of its own, outside the budget. peft makes one of a head that it replaces."""
+    if own := getattr(type(layer), "__deepcopy__", None):
+        return own(layer, memo)  # type: ignore[no-any-return]
+    guards = ("__reduce_ex__", "__prepare_scriptable__", "__deepcopy__")
+    twin = memo[id(layer)] = type(layer).__new__(type(layer))
+    twin.__setstate__(
+        copy.deepcopy({key: each for key, each in layer.__getstate__().items() if key not in guards}, memo)
+    )
+    return twin
 
 
 def _skip(original: Any) -> None:
@@ -76,15 +91,18 @@ def _dim_order(tensor: torch.Tensor) -> tuple[int, ...]:
     return tensor.dim_order() if tensor.ndim in (4, 5) else (0,)
 
 
-def _refuse_loading(*_: Any, **__: Any) -> NoReturn:
-    raise InputError("An offloaded model cannot take new weights. Load them first, and offload afterwards.")
-
-
 def _load_unless_streamed(module: nn.Module, original: Any, state: dict[str, Any], prefix: str, *rest: Any) -> Any:
     """Refused up front, since the weights that stay on the GPU would otherwise change alone."""
-    for name, tensor in (*module.named_parameters(), *module.named_buffers()):
-        if isinstance(tensor, Placeholder) and prefix + name in state:
-            _refuse_loading()
+    own = {prefix + name: tensor for name, tensor in saved_by_name(module).items()}
+    streamed = [name for name, tensor in own.items() if isinstance(tensor, Placeholder)]
+    # Loading code may give a key that has no place the name of any weight.
+    strangers = any(key.startswith(prefix) and key not in own for key in state)
+    renamed = streamed and strangers and with_loading_code(module, unless_from=("torch",))
+    if refused := [name for name in streamed if renamed or name in state]:
+        raise InputError(
+            f"An offloaded model cannot take new weights for what it streams, such as {refused[0]}. "
+            "Load them first, and offload afterwards."
+        )
     return original(state, prefix, *rest)
 
 

@@ -15,8 +15,8 @@ RAISE_THE_BUDGET = "Raise the GPU budget until it stays there; gpu='100%' keeps 
 def refuse_write(name: str) -> NoReturn:
     raise RunError(
         f"{name} is offloaded, and was written to or replaced. Only a copy of it is ever on the GPU, so the change "
-        "would be lost. Earlier writes to weights that stay on the GPU stand. "
-        f"If the model is in training mode, call model.eval(). {RAISE_THE_BUDGET}"
+        "would be lost. Earlier writes to weights that stay on the GPU stand. Make a change, such as merging an "
+        f"adapter, before offloading. If the model is in training mode, call model.eval(). {RAISE_THE_BUDGET}"
     )
 
 
@@ -54,6 +54,12 @@ class Watched:
 
     def __dlpack__(self: Any, *args: Any, **kwargs: Any) -> Any:
         return torch.Tensor.detach(self).clone().__dlpack__(*args, **kwargs)
+
+    def set_(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """Registering a parametrization sets a weight to itself, which changes nothing."""
+        if len(args) == 1 and args[0] is self and not kwargs:
+            return self
+        return torch.Tensor.set_(self, *args, **kwargs)
 
     def share_memory_(self) -> NoReturn:
         refuse_write(self.offloaded_name)

@@ -10,18 +10,23 @@ _Method = Callable[..., Any]
 def wrap_method(instance: object, name: str, around: _Method, copied: bool = True) -> None:
     """Routes calls through `around(method, *args, **kwargs)`, keeping the signature, which `generate` inspects.
 
-    Unless `copied`, a deep copy or a pickle of the instance has the plain method.
+    Unless `copied`, a deep copy or a pickle of the instance has the method as it was.
     """
-    inner = vars(instance).get(name) or functools.partial(_call_the_class, instance, name)
+    own = vars(instance).get(name)
+    inner = own or functools.partial(_call_the_class, instance, name)
     wrapper = functools.partial(around, inner) if copied else _LeftBehind(around, inner)
     functools.update_wrapper(wrapper, getattr(instance, name))
-    vars(wrapper)["wraps"] = instance, name
+    vars(wrapper)["copied_as"] = (getattr, (instance, name)) if own is None else (_itself, (own,))
     setattr(instance, name, wrapper)
 
 
 class _LeftBehind(functools.partial[Any]):
     def __reduce__(self) -> Any:
-        return getattr, vars(self)["wraps"]
+        return vars(self)["copied_as"]
+
+
+def _itself(method: _Method) -> _Method:
+    return method
 
 
 def _call_the_class(instance: object, name: str, /, *args: Any, **kwargs: Any) -> Any:

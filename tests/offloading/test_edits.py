@@ -2,6 +2,7 @@
 
 import copy
 import io
+from types import MethodType
 
 import numpy as np
 import pytest
@@ -10,12 +11,12 @@ from safetensors.torch import save
 from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.func import functional_call
-from torch.nn.utils import parametrizations, prune
+from torch.nn.utils import parametrizations, parametrize, prune
 
 import tracereel
 from simulator.offloading.planner import POLICIES
 from simulator.trace.audit import audit
-from tests.offloading.nets import WIDTH, X, linear, offloaded, plain
+from tests.offloading.nets import KINDS, WIDTH, X, linear, offloaded, plain
 from tracereel import TracereelError
 
 
@@ -44,6 +45,7 @@ EDITS = {
     "swapped tensors": lambda net: torch.utils.swap_tensors(net[3].inner.weight, ones()),
     "pruning": lambda net: prune.l1_unstructured(net[3].inner, "weight", 0.3),
     "weight norm": lambda net: parametrizations.weight_norm(net[3].inner),
+    "a parametrization": lambda net: parametrize.register_parametrization(net[3].inner, "weight", nn.Tanh()),
     "another class": lambda net: setattr(net[3], "__class__", Doubled),
 }
 
@@ -61,6 +63,27 @@ def test_an_edit_between_calls_takes_effect(tmp_path, edit, policy):
         torch.testing.assert_close([net(X), net(X)], [twin(X)] * 2, rtol=0, atol=0)
     torch.testing.assert_close(net.state_dict(), twin.state_dict(), rtol=0, atol=0)
     assert audit(tracereel.read(tmp_path / "run.jsonl").run()) == []
+
+
+class Adapted(Block):
+    """As peft's LoRA on stacked experts, it parametrizes a weight for one call."""
+
+    leave = False
+
+    def forward(self, x):
+        parametrize.register_parametrization(self.inner, "weight", nn.Tanh())
+        output = super().forward(x)
+        parametrize.remove_parametrizations(self.inner, "weight", leave_parametrized=self.leave)
+        return output
+
+
+@torch.no_grad()
+def test_a_layer_may_parametrize_a_weight_for_one_call_but_not_for_good():
+    net, twin = offloaded(Adapted, gpu="60%"), plain(Adapted)
+    torch.testing.assert_close([net(X), net(X)], [twin(X)] * 2, rtol=0, atol=0)
+    net[3].leave = True
+    with pytest.raises(TracereelError, match=r"3\.inner\.weight is offloaded, and was written to"):
+        net(X)
 
 
 def test_a_functional_call_uses_its_weights_and_leaves_the_models():
@@ -98,6 +121,25 @@ def test_loading_through_a_parent_changes_nothing_unless_it_can_change_all():
     assert torch.equal(whole[1].weight, ones())
 
 
+def test_an_adapter_that_is_added_later_can_be_loaded():
+    net, twin = offloaded(Block), plain(Block)
+    for each in (net, twin):
+        each[3].inner = nn.Sequential(each[3].inner, nn.Linear(WIDTH, WIDTH, bias=False))
+        each.load_state_dict({"3.inner.1.weight": ones(), "unknown": ones()}, strict=False)
+    assert torch.equal(net(X), twin(X))
+
+
+def test_a_load_that_code_may_rename_changes_nothing():
+    def strip(module, state, *_):
+        state.update({key.removeprefix("old."): state.pop(key) for key in list(state)})
+
+    net = offloaded(Block, gpu="60%")
+    net.register_load_state_dict_pre_hook(strip)
+    with pytest.raises(TracereelError, match="cannot take new weights"):
+        net.load_state_dict(plain(Block, seed=1).state_dict(prefix="old."))
+    assert torch.equal(net(X), plain(Block)(X))
+
+
 def test_a_part_can_be_saved():
     assert save(offloaded(Block)[3].state_dict()) == save(plain(Block)[3].state_dict())
 
@@ -115,6 +157,29 @@ def test_a_copy_of_a_part_of_a_layer_is_a_plain_module(duplicate, index):
     assert torch.equal(part(X.double()), plain(Block)[index].inner.double()(X.double()))
     nn.init.zeros_(part.weight)
     assert torch.equal(net(X), plain(Block)(X))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("index", [0, 3], ids=["on the GPU", "streamed"])
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+@torch.no_grad()
+def test_a_deep_copy_of_a_layer_is_a_plain_module(tmp_path, kind, index):
+    net = offloaded(kind, gpu="60%")
+    layer = copy.deepcopy(net[index])
+    with tracereel.record(tmp_path / "run.jsonl"):
+        assert torch.equal(layer(X), copy.deepcopy(plain(kind)[index])(X))
+    assert "compute" not in (tmp_path / "run.jsonl").read_text()
+    for parameter in layer.double().parameters():
+        parameter.zero_()
+    assert torch.equal(net(X), plain(kind)(X))
+
+
+def test_a_deep_copy_of_a_layer_keeps_a_forward_that_was_patched_in():
+    net = plain(Block)
+    net[3].forward = MethodType(Doubled.forward, net[3])
+    layer = copy.deepcopy(tracereel.offload(net, "60%", device="cpu")[3])
+    assert layer.forward.__self__ is layer
+    assert torch.equal(layer(X), plain(Doubled)[3](X))
 
 
 @pytest.mark.parametrize(
