@@ -18,12 +18,17 @@ from safetensors import SafetensorError, safe_open
 from simulator.errors import InputError, RunError
 from simulator.trace.quantities import listed
 
-_USUAL_NAMES = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
+# As transformers and diffusers save them, in the order in which they look for them.
+_USUAL_NAMES = [
+    name + ending
+    for name in (
+        "model.safetensors",
+        "pytorch_model.bin",
+        "diffusion_pytorch_model.safetensors",
+        "diffusion_pytorch_model.bin",
+    )
+    for ending in ("", ".index.json")
+]
 
 
 class Part(NamedTuple):
@@ -103,12 +108,7 @@ class Checkpoint:
 def open_checkpoint(path: Path) -> Checkpoint:
     """`path` is a file of weights, an index of shards, or a folder with one of those under its usual name."""
     if path.is_dir():
-        found = next((path / name for name in _USUAL_NAMES if (path / name).is_file()), None)
-        if found is None:
-            raise InputError(
-                f"{path} has no {listed(_USUAL_NAMES).replace(' and ', ' or ')}. Save it with `save_pretrained`."
-            )
-        path = found
+        path = _usual_file(path)
     elif not path.is_file():
         raise InputError(
             f"There is no checkpoint at {path}. Give a .safetensors or .bin file, its index, or its folder."
@@ -134,6 +134,18 @@ def open_checkpoint(path: Path) -> Checkpoint:
         except (SafetensorError, OSError, RuntimeError, EOFError, LookupError, ValueError) as error:
             raise InputError(f"Cannot read {file}: {error}. If it is damaged, download it again.") from None
     return Checkpoint(files, tensors, extra, dtype_name, module_versions)
+
+
+def _usual_file(folder: Path) -> Path:
+    if found := next((folder / name for name in _USUAL_NAMES if (folder / name).is_file()), None):
+        return found
+    others = sorted(file.name for file in folder.glob("*") if file.suffix in (".safetensors", ".bin", ".pt", ".pth"))
+    advice = "Save it with `save_pretrained`."
+    if others:
+        advice = (
+            f"It holds {listed(others)}. Rename the model's own file or index, or in Python, give it as checkpoint=."
+        )
+    raise InputError(f"{folder} has no model.safetensors or pytorch_model.bin, and no index of either. {advice}")
 
 
 def restore_extra_state(model: torch.nn.Module, checkpoint: Checkpoint) -> None:

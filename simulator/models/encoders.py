@@ -11,9 +11,21 @@ def is_pretrained(model: nn.Module) -> bool:
     return any(kind.__name__ == "PreTrainedModel" for kind in type(model).__mro__)
 
 
-def encoder_modules(model: Any) -> set[nn.Module]:
+def generator_in(model: nn.Module) -> Any:
+    """The transformers model that generates: itself, or the only one that it wraps, as peft's do. Or else None."""
+
+    def outermost(module: Any) -> set[nn.Module]:
+        if is_pretrained(module):
+            return {module} if module.can_generate() else set()
+        return {found for child in module.children() for found in outermost(child)}
+
+    found = outermost(model)
+    return found.pop() if len(found) == 1 else None
+
+
+def encoder_modules(root: nn.Module) -> set[nn.Module]:
     """All within the encoder of an encoder-decoder, or the image and sound towers of a language model."""
-    if not is_pretrained(model) or not model.can_generate():
+    if (model := generator_in(root)) is None:
         return set()
     lookups = [{"modality": "image"}, {"modality": "audio"}, *([{}] if model.config.is_encoder_decoder else [])]
     found: set[nn.Module] = set()

@@ -61,7 +61,7 @@ class Engine:
         self._first_user = {unit: layer for layer in reversed(structure.layers) for unit in layer.units}
         self._lock = threading.RLock()  # There is one room on the GPU, so threads that share the model take turns.
         self._user = self._depth = self._steps = 0
-        self._interrupted = self._in_step = self._in_forward = self._generating = False
+        self._interrupted = self._in_step = self.in_forward = self._generating = False
         self._step_start: Mark | None = None
         self._running: dict[object, tuple[Layer, Mark]] = {}
 
@@ -131,15 +131,15 @@ class Engine:
     @_uncompiled
     def run_step(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with self.session(), without_saving():
-            if self._in_forward:
+            if self.in_forward:
                 return forward(*args, **kwargs)
             self.begin_step()
             args, kwargs = self.on_device(args, kwargs)
             try:
-                self._in_forward = True
+                self.in_forward = True
                 output = forward(*args, **kwargs)
             finally:
-                self._in_forward = self._in_step = False
+                self.in_forward = self._in_step = False
             self.changes.require_none()
             self.tiers.drop_idle(but=list(self.tiers.underway) if self.passes_to_come else ())
             self.tiers.order.end_pass()
@@ -271,7 +271,7 @@ class Engine:
         self.tiers.reset()
         self.tiers.order.end_pass(complete=False)
         self._running.clear()
-        self._interrupted = self._in_forward = False
+        self._interrupted = self.in_forward = False
 
     def _describe(self) -> Iterator[events.Event]:
         self._steps = 0

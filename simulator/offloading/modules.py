@@ -16,7 +16,7 @@ from torch import nn
 from simulator.devices.base import Device
 from simulator.errors import InputError
 from simulator.models.checkpoint import Checkpoint, Part, Stored, WeightsFile, open_checkpoint, restore_extra_state
-from simulator.models.encoders import is_pretrained
+from simulator.models.encoders import generator_in, is_pretrained
 from simulator.models.fitting import fit, warn_of_unused
 from simulator.models.loading_code import with_loading_code
 from simulator.models.naming import explaining_names
@@ -27,6 +27,7 @@ from simulator.offloading.planner import all_in_cpu
 from simulator.offloading.rollback import rebound_on_failure
 from simulator.offloading.unbound import find_unbound
 from simulator.offloading.weights import Block, find_blocks
+from simulator.offloading.wrapping import wrap_method
 from simulator.paths import PathLike, expanded
 from simulator.trace.quantities import listed
 
@@ -74,13 +75,16 @@ def offload(
     if checkpoint is not None:  # Without one, the model was whole, and a meta tensor is someone else's.
         for tensor, name in unbound.valueless:
             mark(tensor, name)
-    if pretrained:
+    if pretrained and checkpoint is not None:
         from simulator.models.transformers_adapter import mark_as_loaded
+
+        mark_as_loaded(model)  # type: ignore[arg-type]
+    if (generator := generator_in(model)) is not None:
         from simulator.offloading.tokens import follow_generation
 
-        if checkpoint is not None:
-            mark_as_loaded(model)  # type: ignore[arg-type]
-        follow_generation(model, engine, Path(getattr(model, "name_or_path", "") or os.devnull))  # type: ignore[arg-type]
+        follow_generation(generator, engine, Path(getattr(generator, "name_or_path", "") or os.devnull))
+        if generator is not model:  # Its `generate` never calls the wrapper's forward.
+            wrap_method(generator, "forward", engine.run_step)
     return model
 
 

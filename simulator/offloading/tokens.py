@@ -82,6 +82,8 @@ def follow_generation(model: PreTrainedModel, engine: Engine, folder: Path) -> N
 
     def generate(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with engine.session():
+            if engine.in_forward:  # The whole text is then part of that one pass.
+                return original(*args, **kwargs)
             args, kwargs = engine.on_device(args, kwargs)
             config = _config_of(model, args, kwargs)
             if journal.recording and takes_criteria:

@@ -103,7 +103,7 @@ def find_structure(model: nn.Module, blocks: Sequence[Block], largest: float) ->
         inner = [
             layer
             for key, child in module.named_children()
-            for layer in search(child, f"{name}.{key}".lstrip("."), above, whole)
+            for layer in search(child, f"{name}.{key}".lstrip("."), above, whole and not _is_a_model(child, module))
         ]
         if module in owned:
             yield Layer(name, module, parent, role_of(module, name), bool(inner) or isinstance(module, _NEVER_CALLED))
@@ -132,6 +132,20 @@ def find_structure(model: nn.Module, blocks: Sequence[Block], largest: float) ->
             layer.units.append(units[name])
     encoder = frozenset(found[module] for module in encoder_modules(model) if module in found)
     return Structure(list(found.values()), list(units.values()), encoder)
+
+
+def _is_a_model(member: nn.Module, container: nn.Module) -> bool:
+    """A Sequential also joins whole models, as a backbone to its head. Each is one of a kind, and has blocks itself."""
+    siblings = (each for each in container.children() if each is not member)
+    if not isinstance(container, nn.Sequential) or any(type(each) is type(member) for each in siblings):
+        return False
+    stacks = (each for each in member.modules() if isinstance(each, nn.Sequential | nn.ModuleList))
+    kinds = ([type(block) for block in stack.children() if _has_weights_within(block)] for stack in stacks)
+    return any(len(set(each)) < len(each) for each in kinds)
+
+
+def _has_weights_within(module: nn.Module) -> bool:
+    return any(True for child in module.children() for _ in child.parameters())
 
 
 def role_of(module: nn.Module, name: str) -> str | None:

@@ -156,7 +156,7 @@ def find_blocks(
         raise InputError(
             f"The model has no values for {listed([weight.name for weight in lacking])}. A buffer that is not "
             "persistent is never loaded, so it must not be on the meta device. Create it with device='cpu', or build "
-            "the model under Accelerate's init_empty_weights(), which leaves buffers in memory."
+            "the model in memory. Accelerate's init_empty_weights() leaves most buffers there."
         )
     _bind_other_references(model, weights)
     order = {weight: index for index, weight in enumerate(tensors)}

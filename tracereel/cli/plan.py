@@ -78,8 +78,11 @@ def _print(figures: dict[str, Any]) -> None:
     table.add_column("Each", justify="right", no_wrap=True)
     table.add_column("Home", no_wrap=True)
     table.add_column("Why")
+    everything = [unit["name"] for unit in figures["units"]]
     for (size, tier, reason), alike in groupby(figures["units"], key=lambda u: (u["bytes"], u["tier"], u["reason"])):
-        table.add_row(printable(abridged([unit["name"] for unit in alike])), format_bytes(size), tier, reason)
+        table.add_row(
+            printable(abridged([unit["name"] for unit in alike], everything)), format_bytes(size), tier, reason
+        )
     out.print(table)
     slots, (first, *later) = figures["slots"], figures["bytes_copied_in_first_passes"]
     room = "slots" if figures["policy"] == "static" else "cache"

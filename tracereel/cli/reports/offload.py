@@ -2,12 +2,15 @@
 
 import dataclasses
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from simulator.trace.quantities import counted, format_bytes, format_share, format_time, number_ranges, printable
 from simulator.trace.summary import run_conditions, summarise_offload
 from simulator.trace.trace import Run
 from tracereel.cli.terminal import out, plain_table, say
+
+_NUMBER = re.compile(r"(?<![^.])\d{1,9}(?![^.])")  # a whole part of a dotted name
 
 
 def offload_figures(run: Run) -> dict[str, Any]:
@@ -42,10 +45,11 @@ def print_offload(run: Run) -> None:
     for heading in ("Budget", "Placed", "Slot", "Peak"):
         table.add_column(heading, justify="right", no_wrap=True)
     table.add_column("Home of", overflow="fold")
+    everything = [unit for tier in summary.tiers for unit in tier.units]
     for tier in summary.tiers:
         sizes = (tier.capacity, tier.placed_bytes, tier.slot_bytes or None, tier.peak_bytes)
         cells = ("-" if size is None else format_bytes(size) for size in sizes)
-        table.add_row(printable(tier.name), *cells, printable(abridged(tier.units)) or "-")
+        table.add_row(printable(tier.name), *cells, printable(abridged(tier.units, everything)) or "-")
     out.print(table)
     say("Budgets cover weights, not activations or the KV cache.", "dim")
 
@@ -70,13 +74,17 @@ def print_offload(run: Run) -> None:
     say(f"Waiting    {format_share(totals.waiting_share)} of the time")
 
 
-def abridged(units: list[str]) -> str:
-    """`h.0, h.1, h.2` as `h.0–2`, and the many small modules inside those as `h.0–2.*`."""
+def abridged(units: list[str], everything: Iterable[str]) -> str:
+    """`h.0, h.1, h.2` as `h.0–2`, and many small modules as `h.0–2.*` if `everything` has no others in there."""
+    divided = {unit[: number.end()] for unit in {*everything} - {*units} for number in _NUMBER.finditer(unit)}
     stacks: dict[tuple[str, str], set[int]] = {}
     for unit in units:
-        match = re.fullmatch(r"(.*?\.|)(\d{1,9})(\..+)?" if len(units) > 8 else r"(.*\.)(\d{1,9})()", unit)
-        stacks.setdefault((match[1], ".*" * bool(match[3])) if match else (unit, ""), set()).update(
-            [int(match[2])] if match else []
-        )
+        for number in _NUMBER.finditer(unit):
+            rest = "" if number.end() == len(unit) else ".*"
+            if (len(units) > 8 and unit[: number.end()] not in divided) or (number.start() and not rest):
+                stacks.setdefault((unit[: number.start()], rest), set()).add(int(number[0]))
+                break
+        else:
+            stacks.setdefault((unit, ""), set())
     names = [stem + part + rest for (stem, rest), numbers in stacks.items() for part in number_ranges(numbers) or [""]]
     return ", ".join(names[:12]) + f" and {len(names) - 12:,} more" * (len(names) > 12)
