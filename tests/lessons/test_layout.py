@@ -11,11 +11,14 @@ from manim import Camera
 import tracereel
 from scenes.lessons import scene_of
 from scenes.storyboards.beats import TRANSITION
+from scenes.storyboards.offload.cast import Cast
 from scenes.widgets import theme
+from scenes.widgets.offload.bookends import gpu_bar
 from scenes.widgets.shapes import Box, Label
-from scenes.widgets.typesetting import outline
+from scenes.widgets.typesetting import outline, width_of
 from simulator.trace.events import Span
 from tests.lessons.screen import Screen, layout_faults, moments
+from tests.offloading.nets import X, offloaded
 from tests.recordings import RECORDINGS, cases
 from tests.trace import by_hand
 
@@ -146,3 +149,15 @@ def test_any_text_has_an_outline_on_its_line(text):
     drawn = outline(text)
     assert drawn.width > 0.3
     assert -0.7 < drawn.points[:, 1].min() < drawn.points[:, 1].max() < 1.4
+
+
+@pytest.mark.parametrize("gpu", ["50%", "80%", "90%", "99%"])
+def test_the_gpus_limit_does_not_cut_through_the_label_of_the_excess(tmp_path, gpu):
+    with tracereel.record(tmp_path / "run.jsonl"):
+        offloaded(gpu=gpu)(X)
+    picture = gpu_bar(Cast(tracereel.read(tmp_path / "run.jsonl").run()))
+    label, limit = picture["excess", "label"], picture["room",].right
+    width = width_of(label.text, label.size, bold=True)
+    left = label.x - label.align * width
+    assert not left - 10 < limit < left + width + 10
+    assert left + width <= theme.RIGHT

@@ -56,15 +56,15 @@ def gpu_bar(cast: Cast) -> Picture:
     if capacity is not None and capacity < size:
         x, y = LEFT + width, _MODEL_TOP + _BAR_HEIGHT + 26
         text = f"{format_difference(size, capacity)} too much"
-        half = width_of(text, Type.TITLE, bold=True) / 2
+        # Where the excess is too narrow for its label, that stands before the line and not across it.
+        fits = width_of(text, Type.TITLE, bold=True) + 24 <= RIGHT - x
+        at, align = ((x + RIGHT) / 2, 0.5) if fits else (x - 20, 1)
         picture |= {
             ("limit",): Line(((x, _GPU_TOP), (x, _MODEL_TOP - 36)), theme.TEXT, 3, dash_offset=0, z=4),
             ("excess",): Line(
                 ((min(x + 12, RIGHT), y - 12), (min(x + 12, RIGHT), y), (RIGHT, y), (RIGHT, y - 12)), theme.TEXT, 3
             ),
-            ("excess", "label"): Label(
-                text, min((x + RIGHT) / 2, RIGHT - half), y + 40, Type.TITLE, align=0.5, bold=True
-            ),
+            ("excess", "label"): Label(text, at, y + (40 if fits else 20), Type.TITLE, align=align, bold=True),
         }
     return picture
 
