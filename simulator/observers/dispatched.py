@@ -1,11 +1,9 @@
 """One model under Accelerate's hooks: where its weights are, and each real load and drop."""
 
-import os
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -103,9 +101,9 @@ class Dispatched:
 
     @contextmanager
     def generating(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[None]:
-        from simulator.offloading.tokens import note_tokens
+        from simulator.offloading.tokens import folder_of, note_tokens
 
-        note_tokens(model, self._open(), self._clock.mark(), Path(_folder_of(model)), args, kwargs)
+        note_tokens(model, self._open(), self._clock.mark(), folder_of(model), args, kwargs)
         self._generating, self._step_start = True, self._clock.mark() if model.config.is_encoder_decoder else None
         try:
             yield
@@ -225,14 +223,3 @@ def _source_of(hook: Any, key: str) -> str:
     while hasattr(weights, "prefix"):
         weights, key = weights.dataset, weights.prefix + key
     return "disk" if hasattr(weights, "index") and key not in weights.state_dict else "cpu"
-
-
-def _folder_of(model: Any) -> str:
-    from huggingface_hub import try_to_load_from_cache
-
-    name = str(getattr(model, "name_or_path", "") or os.devnull)
-    try:
-        cached = None if Path(name).exists() else try_to_load_from_cache(name, "config.json")
-    except ValueError:
-        cached = None
-    return str(Path(cached).parent) if isinstance(cached, str) else name

@@ -1,13 +1,11 @@
 """`offload`: for any `nn.Module`, in memory or on the meta device."""
 
 import mmap
-import os
 import tempfile
 import warnings
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -80,9 +78,9 @@ def offload(
 
         mark_as_loaded(model)  # type: ignore[arg-type]
     if (generator := generator_in(model)) is not None:
-        from simulator.offloading.tokens import follow_generation
+        from simulator.offloading.tokens import folder_of, follow_generation
 
-        follow_generation(generator, engine, Path(getattr(generator, "name_or_path", "") or os.devnull))
+        follow_generation(generator, engine, folder_of(generator))
         if generator is not model:  # Its `generate` never calls the wrapper's forward.
             wrap_method(generator, "forward", engine.run_step)
     return model

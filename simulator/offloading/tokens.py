@@ -2,12 +2,14 @@
 
 import functools
 import inspect
+import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import try_to_load_from_cache
 from transformers import AutoTokenizer, GenerationMixin, PreTrainedModel, StoppingCriteria, StoppingCriteriaList
 
 from simulator.devices.base import Mark
@@ -20,6 +22,15 @@ from simulator.trace import events
 _UNFINISHED_CHARACTER = "\ufffd"
 _CONTEXT_TOKENS = 4
 _OPEN_ENDED = 2**62
+
+
+def folder_of(model: Any) -> Path:
+    """Where `from_pretrained` found the model: a local folder, or one in the Hub's cache. Nothing is downloaded."""
+    name = str(getattr(model, "name_or_path", "") or os.devnull)
+    with suppress(ValueError):  # It is no Hub name.
+        if not Path(name).exists() and isinstance(cached := try_to_load_from_cache(name, "config.json"), str):
+            return Path(cached).parent
+    return Path(name)
 
 
 @functools.lru_cache(maxsize=4)

@@ -1,20 +1,25 @@
 """Models as other libraries hand them over: inside a wrapper, or saved under other names."""
 
+import shutil
+
 import pytest
 import torch
+from huggingface_hub import constants
 from safetensors.torch import save_file
 from torch import nn
-from transformers import LlamaForCausalLM, T5Config, T5ForConditionalGeneration
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaForCausalLM, T5Config, T5ForConditionalGeneration
 
 import tracereel
+from simulator.models.sources import locate
 from simulator.trace.audit import audit
-from simulator.trace.events import Module, Step, Unit
+from simulator.trace.events import Module, Prompt, Step, Unit
 from tests.models import ids, llama_config
 from tests.offloading.copies import streamed
 from tests.offloading.nets import X, linear, on_meta, plain
 from tracereel import TracereelError
 from tracereel.cli.reports.offload import abridged
 
+COMMIT = "a" * 40
 FOUR_TOKENS = {"max_new_tokens": 4, "min_new_tokens": 4, "do_sample": False}
 
 
@@ -61,6 +66,18 @@ def test_a_wrapped_model_generates_with_the_passes_and_copies_of_a_bare_one(tmp_
         return text.tolist(), [step.token for step in run.select(Step)], [m.part for m in run.select(Module)], copies
 
     assert story(Wrapper(build())) == story(build())
+
+
+def test_tokens_are_spelled_for_a_model_that_was_loaded_by_its_hub_name(tmp_path, monkeypatch):
+    repository = tmp_path / "models--some--model"
+    shutil.copytree(locate("toy").folder, repository / "snapshots" / COMMIT)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(COMMIT)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    model = AutoModelForCausalLM.from_pretrained("some/model", local_files_only=True)
+    prompt = AutoTokenizer.from_pretrained("some/model", local_files_only=True)("Hello", return_tensors="pt")
+    _, run = recorded(tmp_path / "run.jsonl", model, lambda net: net.generate(**prompt, **FOUR_TOKENS))
+    assert [each.text for each in run.select(Prompt)] == ["Hello"]
 
 
 def test_a_call_through_the_wrapper_is_one_pass(tmp_path):
