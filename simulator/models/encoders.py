@@ -8,7 +8,10 @@ from torch import nn
 
 def is_pretrained(model: nn.Module) -> bool:
     """By name, since importing transformers takes seconds."""
-    return any(kind.__name__ == "PreTrainedModel" for kind in type(model).__mro__)
+    return any(
+        kind.__name__ == "PreTrainedModel" and kind.__module__.startswith("transformers.")
+        for kind in type(model).__mro__
+    )
 
 
 def generator_in(model: nn.Module) -> Any:

@@ -21,14 +21,23 @@ def copy_of_storage(storage: torch.UntypedStorage) -> torch.UntypedStorage:
 
 def copy_of(tensor: torch.Tensor, address: int | None = None) -> torch.Tensor:
     """`address` is for a placeholder, which has none. Autograd follows the copy, as it does a clone."""
-    if torch.func.debug_unwrap(tensor) is not tensor:  # A batch of `vmap` has no storage.
+    if tensor.is_nested or torch.func.debug_unwrap(tensor) is not tensor:  # Neither has strides of its own.
         return tensor.clone()
+    if tensor.is_conj():
+        copy = copy_of(tensor.conj()).conj()
+    elif tensor.is_neg():
+        copy = torch._neg_view(copy_of(torch._neg_view(tensor)))
+    else:
+        copy = _strided_copy(tensor, tensor.data_ptr() if address is None else address)
+    # Even with grad off, `matmul` chooses by this flag.
+    return copy if copy.requires_grad == tensor.requires_grad else copy.requires_grad_()
+
+
+def _strided_copy(tensor: torch.Tensor, address: int) -> torch.Tensor:
     nbytes = spanned_bytes(tensor.shape, tensor.stride(), tensor.dtype) if tensor.numel() else 0
     span = Layout(0, (nbytes // tensor.itemsize,), (1,), tensor.dtype)
-    storage = _aligned_as(tensor.data_ptr() if address is None else address, nbytes, tensor.device)
-    copy = span.on(storage).copy_(tensor.as_strided(span.shape, span.stride)).as_strided(tensor.shape, tensor.stride())
-    # Even with grad off, `matmul` chooses by this flag.
-    return copy if copy.requires_grad == tensor.requires_grad else copy.detach().requires_grad_()
+    memory = span.on(_aligned_as(address, nbytes, tensor.device))
+    return memory.copy_(tensor.as_strided(span.shape, span.stride)).as_strided(tensor.shape, tensor.stride())
 
 
 def _aligned_as(address: int, nbytes: int, device: torch.device) -> torch.UntypedStorage:

@@ -78,7 +78,7 @@ class Engine:
         self.changes.files = [file for name, file in (self._files or {}).items() if name in read]
         # Wrapping `forward`, unlike hooks, leaves torch's fast paths on, and cleans up after a KeyboardInterrupt.
         for layer in self.structure.layers:
-            wrap_method(layer.module, "forward", functools.partial(self.run_layer, layer), copied=False)
+            wrap_method(layer.module, "forward", functools.partial(self.run_layer, layer))
         wrap_method(model, "forward", self.run_step)
 
     @contextmanager

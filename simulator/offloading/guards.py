@@ -1,8 +1,7 @@
 """What an offloaded model, or a part of one, does when it is saved, moved, cast or loaded into."""
 
-import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -17,16 +16,15 @@ from simulator.offloading.graphs import refuse_tracing
 from simulator.offloading.placeholder import Placeholder
 from simulator.offloading.watched import RAISE_THE_BUDGET
 from simulator.offloading.weights import Layout
-from simulator.offloading.wrapping import wrap_method
+from simulator.offloading.wrapping import without_wrappers, wrap_method
 
 
 def guard(model: nn.Module, engine: Engine) -> None:
     device = engine.device.torch_device
-    # A shallow copy would keep the wrapped `forward`, and so read the original's attributes in place of its own.
+    wrap_method(model, "load_state_dict", functools.partial(_load_whole_unless_streamed, model))
     for module in {model, *(layer.module for layer in engine.structure.layers)}:
-        vars(module).update(__reduce_ex__=engine.__reduce_ex__, __prepare_scriptable__=refuse_tracing)
-        if module is not model:
-            vars(module)["__deepcopy__"] = functools.partial(_plain_copy, module)
+        reduce = engine.__reduce_ex__ if module is model else functools.partial(_for_a_deep_copy, engine, module)
+        vars(module).update(__reduce_ex__=reduce, __prepare_scriptable__=refuse_tracing)
     for module in model.modules():
         methods: dict[str, Callable[..., Any]] = {
             "_apply": functools.partial(_refuse_casts, module, device),
@@ -47,16 +45,30 @@ def guard(model: nn.Module, engine: Engine) -> None:
                     table[key] = in_place_of(tensor, moved)
 
 
-def _plain_copy(layer: nn.Module, memo: dict[int, Any]) -> nn.Module:
-    """With weights of its own, outside the budget. peft makes one of a head that it replaces."""
-    if own := getattr(type(layer), "__deepcopy__", None):
-        return own(layer, memo)  # type: ignore[no-any-return]
-    guards = ("__reduce_ex__", "__prepare_scriptable__", "__deepcopy__")
-    twin = memo[id(layer)] = type(layer).__new__(type(layer))
-    twin.__setstate__(
-        copy.deepcopy({key: each for key, each in layer.__getstate__().items() if key not in guards}, memo)
-    )
-    return twin
+def _for_a_deep_copy(engine: Engine, layer: nn.Module, protocol: int) -> Any:
+    """That gives a plain layer with weights of its own, as peft wants of a head that it replaces.
+
+    It is not done in a `__deepcopy__`, which a wrapper that forwards attributes to the layer would take for its own.
+    """
+    state = without_wrappers(layer.__getstate__())
+    del state["__reduce_ex__"], state["__prepare_scriptable__"]
+    return _new_layer, (type(layer), _UnlessDeeplyCopied(engine)), state
+
+
+class _UnlessDeeplyCopied:
+    """Refuses a pickle, and a shallow copy, whose weights the engine would not keep up to date."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.__reduce_ex__ = engine.__reduce_ex__  # type: ignore[method-assign]
+
+    def __deepcopy__(self, memo: Any) -> None:
+        return None
+
+
+def _new_layer(kind: type[nn.Module], refusal: _UnlessDeeplyCopied | None) -> nn.Module:
+    if refusal is not None:
+        refusal.__reduce_ex__(0)
+    return kind.__new__(kind)
 
 
 def _skip(original: Any) -> None:
@@ -91,19 +103,37 @@ def _dim_order(tensor: torch.Tensor) -> tuple[int, ...]:
     return tensor.dim_order() if tensor.ndim in (4, 5) else (0,)
 
 
+def _load_whole_unless_streamed(model: nn.Module, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """An override may load part by part, or by hand, so this is asked before it runs."""
+    state = args[0] if args else kwargs.get("state_dict")
+    _require_none_streamed(model, state, "")
+    return original(*args, **kwargs)
+
+
 def _load_unless_streamed(module: nn.Module, original: Any, state: dict[str, Any], prefix: str, *rest: Any) -> Any:
+    _require_none_streamed(module, state, prefix)
+    return original(state, prefix, *rest)
+
+
+def _require_none_streamed(module: nn.Module, state: object, prefix: str) -> None:
     """Refused up front, since the weights that stay on the GPU would otherwise change alone."""
     own = {prefix + name: tensor for name, tensor in saved_by_name(module).items()}
-    streamed = [name for name, tensor in own.items() if isinstance(tensor, Placeholder)]
-    # Loading code may give a key that has no place the name of any weight.
-    strangers = any(key.startswith(prefix) and key not in own for key in state)
-    renamed = streamed and strangers and with_loading_code(module, unless_from=("torch",))
-    if refused := [name for name in streamed if renamed or name in state]:
+    reached = [name for name, tensor in own.items() if isinstance(tensor, Placeholder)]
+    if isinstance(state, Mapping):
+        strangers = any(str(key).startswith(prefix) and key not in own for key in state)
+        if not (strangers and _may_rename(module)):
+            reached = [name for name in reached if name in state]
+    if reached:
         raise InputError(
-            f"An offloaded model cannot take new weights for what it streams, such as {refused[0]}. "
+            f"An offloaded model cannot take new weights for what it streams, such as {reached[0]}. "
             "Load them first, and offload afterwards."
         )
-    return original(state, prefix, *rest)
+
+
+def _may_rename(module: nn.Module) -> bool:
+    """The guards' own wrappers pass for torch's code, so of that only the hooks count."""
+    hooked = any(each._load_state_dict_pre_hooks for each in module.modules())
+    return hooked or bool(with_loading_code(module, unless_from=("torch",)))
 
 
 def _state_with_values(engine: Engine, is_root: bool, original: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -10,7 +10,14 @@ from typing import Any
 
 import torch
 from huggingface_hub import try_to_load_from_cache
-from transformers import AutoTokenizer, GenerationMixin, PreTrainedModel, StoppingCriteria, StoppingCriteriaList
+from transformers import (
+    AutoTokenizer,
+    GenerationConfig,
+    GenerationMixin,
+    PreTrainedModel,
+    StoppingCriteria,
+    StoppingCriteriaList,
+)
 
 from simulator.devices.base import Mark
 from simulator.devices.journal import Journal
@@ -126,7 +133,9 @@ def called_for_each_token(model: PreTrainedModel) -> PreTrainedModel:
 
 
 def _config_of(model: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return (args[1] if len(args) > 1 else kwargs.get("generation_config")) or model.generation_config
+    """A class's own `generate` may take something else second, as BLIP's takes the prompt."""
+    given = (*args[1:2], kwargs.get("generation_config"))
+    return next((each for each in given if isinstance(each, GenerationConfig)), model.generation_config)
 
 
 def note_tokens(

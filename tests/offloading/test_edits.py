@@ -129,15 +129,45 @@ def test_an_adapter_that_is_added_later_can_be_loaded():
     assert torch.equal(net(X), twin(X))
 
 
-def test_a_load_that_code_may_rename_changes_nothing():
-    def strip(module, state, *_):
-        state.update({key.removeprefix("old."): state.pop(key) for key in list(state)})
+def strip_prefix(module, state, *_):
+    state.update({key.removeprefix("old."): state.pop(key) for key in list(state)})
 
-    net = offloaded(Block, gpu="60%")
-    net.register_load_state_dict_pre_hook(strip)
+
+def load_by_hand(net, state):
+    for name, own in net.state_dict().items():
+        own.data.copy_(state[name])
+
+
+def load_part_by_part(net, state):
+    for name, part in net.named_children():
+        part.load_state_dict({key: state[f"{name}.{key}"] for key in part.state_dict()})
+
+
+@pytest.mark.parametrize(
+    ("add_code", "prefix"),
+    [
+        (lambda net: net.register_load_state_dict_pre_hook(strip_prefix), "old."),
+        (lambda net: setattr(net, "load_state_dict", MethodType(load_by_hand, net)), ""),
+        (lambda net: setattr(net, "load_state_dict", MethodType(load_part_by_part, net)), ""),
+    ],
+)
+def test_a_load_through_code_of_the_models_own_is_refused_before_anything_changes(add_code, prefix):
+    add_code(net := plain(Block))
+    tracereel.offload(net, "60%", device="cpu")
     with pytest.raises(TracereelError, match="cannot take new weights"):
-        net.load_state_dict(plain(Block, seed=1).state_dict(prefix="old."))
+        net.load_state_dict(plain(Block, seed=1).state_dict(prefix=prefix))
     assert torch.equal(net(X), plain(Block)(X))
+
+
+def test_a_load_that_torch_renames_is_refused_before_anything_changes():
+    def normed():
+        return parametrizations.weight_norm(nn.Linear(WIDTH, WIDTH, bias=False))
+
+    net = offloaded(normed, gpu="60%")
+    old = {f"{i}.weight_{part}": torch.ones(WIDTH, size) for i in range(4) for part, size in (("g", 1), ("v", WIDTH))}
+    with pytest.raises(TracereelError, match="cannot take new weights"):
+        net.load_state_dict(old)
+    assert torch.equal(net(X), plain(normed)(X))
 
 
 def test_a_part_can_be_saved():
@@ -172,6 +202,24 @@ def test_a_deep_copy_of_a_layer_is_a_plain_module(tmp_path, kind, index):
     for parameter in layer.double().parameters():
         parameter.zero_()
     assert torch.equal(net(X), plain(kind)(X))
+
+
+class Forwarding(Doubled):
+    def __getattr__(self, name):
+        return self._modules["inner"] if name == "inner" else getattr(self._modules["inner"], name)
+
+
+def test_a_deep_copy_of_a_wrapper_that_forwards_attributes_is_the_wrapper():
+    wrapper = Forwarding()
+    wrapper.inner = offloaded()[3]
+    assert torch.equal(copy.deepcopy(wrapper)(X), wrapper(X))
+
+
+def test_a_deep_copy_of_a_layer_keeps_nothing_of_the_engine_and_a_pickle_is_refused():
+    layer = offloaded()[3]
+    assert vars(copy.deepcopy(layer)).keys() == vars(linear()).keys()
+    with pytest.raises(TracereelError, match="copied or pickled"):
+        pickled(layer)
 
 
 def test_a_deep_copy_of_a_layer_keeps_a_forward_that_was_patched_in():

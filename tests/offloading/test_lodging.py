@@ -7,6 +7,7 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 
 import tracereel
 from simulator.offloading.planner import POLICIES
@@ -91,12 +92,15 @@ VIEWS = {
     "columns": lambda weight: weight[:, 1:5],
     "every other": lambda weight: weight[::2, ::2],
     "expanded": lambda weight: weight[1].expand(WIDTH, WIDTH),
+    "conjugate": lambda weight: weight.view(torch.complex64).mH,
+    "negative": lambda weight: weight.view(torch.complex64).conj().imag,
     "nothing": lambda weight: weight[:0],
 }
 
 
 def as_kernels_see_it(tensor):
-    return tensor.tolist(), tensor.requires_grad, tensor.numel() and (tensor.stride(), tensor.data_ptr() % 64)
+    marks = tensor.requires_grad, tensor.is_conj(), tensor.is_neg()
+    return tensor.tolist(), marks, tensor.numel() and (tensor.stride(), tensor.data_ptr() % 64)
 
 
 class GivesAView(nn.Module):
@@ -121,6 +125,21 @@ def test_a_view_that_a_layer_returns_keeps_its_strides_and_alignment(view, make,
     with mode():
         ours, theirs = ([layer(VIEWS[view]) for layer in each] for each in (net, twin))
     assert list(map(as_kernels_see_it, ours)) == list(map(as_kernels_see_it, theirs))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad])
+def test_a_view_that_a_layer_returns_keeps_its_tangent(mode):
+    tangent = torch.randn(WIDTH, WIDTH)
+    with mode(), forward_ad.dual_level():
+        view = tight(givers(linear))[3](lambda weight: forward_ad.make_dual(weight, tangent)[:, 1:5])
+        assert torch.equal(forward_ad.unpack_dual(view).tangent, tangent[:, 1:5])
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+@torch.no_grad()
+def test_a_layer_may_return_a_nested_view():
+    view = tight(givers(linear))[3](lambda weight: torch.nested.as_nested_tensor(weight.view(2, -1, WIDTH)))
+    assert torch.equal(torch.cat(view.unbind()), givers(linear)[3].weight)
 
 
 @torch.no_grad()

@@ -80,6 +80,23 @@ def test_tokens_are_spelled_for_a_model_that_was_loaded_by_its_hub_name(tmp_path
     assert [each.text for each in run.select(Prompt)] == ["Hello"]
 
 
+def test_a_generate_that_takes_its_prompt_second_is_followed(tmp_path):
+    class PromptSecond(LlamaForCausalLM):
+        def generate(self, picture, prompt, **options):
+            return super().generate(prompt, **options)
+
+    net = PromptSecond(llama_config()).eval()
+    expected = net.generate(X, ids(), **FOUR_TOKENS)
+    text, run = recorded(tmp_path / "run.jsonl", Wrapper(net), lambda net: net.generate(X, ids(), **FOUR_TOKENS))
+    assert torch.equal(text, expected)
+    assert len(run.select(Step)) == 4
+
+
+def test_a_class_of_ones_own_may_be_called_as_transformers_is():
+    net = Wrapper(type("PreTrainedModel", (Wrapper,), {})(plain()))
+    assert torch.equal(tracereel.offload(net, device="cpu")(X), plain()(X))
+
+
 def test_a_call_through_the_wrapper_is_one_pass(tmp_path):
     _, run = recorded(tmp_path / "run.jsonl", Wrapper(llama()), lambda net: net(ids()))
     assert len(run.select(Step)) == 1
