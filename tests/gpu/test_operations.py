@@ -3,8 +3,11 @@
 import pytest
 import torch
 
+import tracereel
+from tests.offloading.nets import linear
 from tests.offloading.operation_sweep import MODES, entered
 from tests.offloading.tables import USES, tables
+from tests.offloading.views import VIEWS, as_kernels_see_it, givers
 
 pytestmark = pytest.mark.gpu
 GPU = "cuda:0"
@@ -20,3 +23,11 @@ def test_a_streamed_weight_gives_what_a_plain_one_does(use, mode):
         except RuntimeError as error:  # such as an SVD of what autocast has made half
             pytest.skip(f"torch refuses this for a plain tensor too: {error}")
         torch.testing.assert_close(USES[use](x, streamed), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("view", VIEWS)
+@torch.no_grad()
+def test_a_view_that_a_layer_returns_keeps_its_strides_and_alignment(view):
+    net, twin = tracereel.offload(givers(linear), "40%", device=GPU), givers(linear).to(GPU)
+    ours, theirs = ([layer(VIEWS[view]) for layer in each] for each in (net, twin))
+    assert list(map(as_kernels_see_it, ours)) == list(map(as_kernels_see_it, theirs))

@@ -11,7 +11,8 @@ from torch.autograd import forward_ad
 
 import tracereel
 from simulator.offloading.planner import POLICIES
-from tests.offloading.nets import WIDTH, X, linear, misaligned, plain, tight
+from tests.offloading.nets import WIDTH, X, linear, misaligned, tight
+from tests.offloading.views import VIEWS, as_kernels_see_it, givers
 
 
 def stack(kind):
@@ -83,37 +84,6 @@ def test_the_graph_of_an_earlier_call_keeps_nothing():
     earlier = (net := streamed(nn.Linear))(X)
     with warnings.catch_warnings(action="error"), torch.no_grad():
         assert torch.equal(net(X), earlier)
-
-
-VIEWS = {
-    "whole": lambda weight: weight,
-    "transposed": lambda weight: weight.T,
-    "rows": lambda weight: weight[1:5],
-    "columns": lambda weight: weight[:, 1:5],
-    "every other": lambda weight: weight[::2, ::2],
-    "expanded": lambda weight: weight[1].expand(WIDTH, WIDTH),
-    "conjugate": lambda weight: weight.view(torch.complex64).mH,
-    "negative": lambda weight: weight.view(torch.complex64).conj().imag,
-    "nothing": lambda weight: weight[:0],
-}
-
-
-def as_kernels_see_it(tensor):
-    marks = tensor.requires_grad, tensor.is_conj(), tensor.is_neg()
-    return tensor.tolist(), marks, tensor.numel() and (tensor.stride(), tensor.data_ptr() % 64)
-
-
-class GivesAView(nn.Module):
-    def __init__(self, make):
-        super().__init__()
-        self.weight = make().weight
-
-    def forward(self, view):
-        return view(self.weight)
-
-
-def givers(make):
-    return plain(lambda: GivesAView(make))
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
