@@ -32,7 +32,7 @@ def entered(mode, device):
 class Block:
     def __init__(self, tensor):
         self.storage = tensor.untyped_storage()
-        self.nbytes = self.storage.nbytes()
+        self.nbytes, self.lead = self.storage.nbytes(), self.storage.data_ptr() % 256
 
 
 def lend(blocks, operate):
