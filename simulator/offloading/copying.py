@@ -29,8 +29,9 @@ def copy_of(tensor: torch.Tensor, address: int | None = None) -> torch.Tensor:
         copy = torch._neg_view(copy_of(torch._neg_view(tensor)))
     else:
         copy = _strided_copy(tensor, tensor.data_ptr() if address is None else address)
-    # Even with grad off, `matmul` chooses by this flag.
-    return copy if copy.requires_grad == tensor.requires_grad else copy.requires_grad_()
+    if copy.requires_grad != tensor.requires_grad:  # Even with grad off, `matmul` chooses by this flag.
+        copy.requires_grad = True  # `vmap` refuses the method.
+    return copy
 
 
 def _strided_copy(tensor: torch.Tensor, address: int) -> torch.Tensor:

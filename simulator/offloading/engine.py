@@ -21,6 +21,7 @@ from simulator.offloading.copying import copy_of_storage
 from simulator.offloading.description import describe
 from simulator.offloading.graphs import refuse_capture, require_plain_copies, without_saving
 from simulator.offloading.mover import GPU
+from simulator.offloading.outputs import with_weights_copied
 from simulator.offloading.planner import Plan
 from simulator.offloading.tiers import Tiers
 from simulator.offloading.units import Layer, Structure
@@ -173,11 +174,14 @@ class Engine:
                 return forward(*args, **kwargs)
             failed = True
             try:
-                output = self.tiers.detached(group, self._compute(layer, forward, args, kwargs))
+                output = self._lasting(group, self._compute(layer, forward, args, kwargs))
                 failed = False
                 return output
             finally:
                 self.tiers.release(group, self.tiers.plan.policy == "static", failed)
+
+    def _lasting(self, group: Group, output: Any) -> Any:
+        return with_weights_copied(output, [self.tiers.lodged[name] for name in group], self.changes)
 
     def _acquire(self, group: Group) -> bool:
         require_plain_copies()
@@ -227,7 +231,7 @@ class Engine:
     def _use(self, group: Group, operate: Callable[[Storages], Any]) -> Any:
         start, failed = self._mark(), True
         try:
-            output = self.tiers.detached(
+            output = self._lasting(
                 group, operate({b: s for name in group for b, s in self.tiers.lodged[name].storages.items()})
             )
             failed = False

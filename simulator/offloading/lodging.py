@@ -79,9 +79,10 @@ class Lodging:
                 return weight.name
         return None
 
-    def holds(self, tensor: torch.Tensor) -> bool:
+    def block_under(self, tensor: torch.Tensor) -> Block | None:
         tensor = torch.func.debug_unwrap(tensor)  # Under `vmap`, only what it wraps has a storage.
-        return tensor.layout == torch.strided and any(tensor.untyped_storage() is own for own in self.storages.values())
+        storage = tensor.untyped_storage() if tensor.layout == torch.strided else None
+        return next((block for block, own in self.storages.items() if own is storage), None)
 
     def vacate(self, quietly: bool) -> None:
         """Whoever still holds one of the unbound tensors, or a view of one, is left with a copy of their own."""

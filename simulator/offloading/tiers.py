@@ -3,15 +3,12 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from simulator.devices.base import Device, Mark
 from simulator.devices.journal import Journal
 from simulator.offloading.cache import Cache, Group, Order
-from simulator.offloading.copying import copy_of
 from simulator.offloading.lodging import Lodging
 from simulator.offloading.mover import CPU, GPU, Mover, Shipment
 from simulator.offloading.placeholder import Lender, Placeholder
@@ -136,17 +133,6 @@ class Tiers:
                 self.lodged[name].remember_buffers()
                 self.lodged[name].remember_graphs()
         return True
-
-    def detached(self, group: Group, output: Any) -> Any:
-        """A layer may return its own weights, as position tables do; those must outlive their place on the GPU."""
-
-        def is_lent(leaf: Any) -> bool:
-            return isinstance(leaf, torch.Tensor) and any(self.lodged[name].holds(leaf) for name in group)
-
-        leaves = (output,) if isinstance(output, torch.Tensor) else tree_leaves(output)
-        if not any(map(is_lent, leaves)):
-            return output
-        return tree_map_only(torch.Tensor, lambda tensor: copy_of(tensor) if is_lent(tensor) else tensor, output)
 
     def release(self, group: Group, drop: bool, failed: bool) -> None:
         """Nothing is copied back, so a unit that was changed is thrown away, and the change refused."""

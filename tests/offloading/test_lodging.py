@@ -97,6 +97,33 @@ def test_a_view_that_a_layer_returns_keeps_its_strides_and_alignment(view, make,
     assert list(map(as_kernels_see_it, ours)) == list(map(as_kernels_see_it, theirs))
 
 
+class AddsToItsTable(nn.Module):
+    def __init__(self, take):
+        super().__init__()
+        self.tables, self.take = givers(linear).requires_grad_(False), take
+
+    def forward(self, x):
+        return self.take(self.tables[3](VIEWS["transposed"])).add_(x.sum())
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
+def test_a_write_to_a_view_that_a_layer_returned_is_refused(mode):
+    net, careful = tight(AddsToItsTable(lambda view: view[1:])), tight(AddsToItsTable(torch.clone))
+    with mode():
+        assert torch.equal(careful(X), AddsToItsTable(torch.clone)(X))
+        with pytest.raises(tracereel.TracereelError, match=r"tables\.3\.weight .* through what its layer returned"):
+            net(X)
+        assert torch.equal(net.tables[3](VIEWS["whole"]), givers(linear)[3].weight)
+
+
+@torch.no_grad()
+def test_a_layer_may_return_a_view_under_vmap():
+    def scaled(net):
+        return torch.vmap(lambda row: net[3](VIEWS["rows"]) * row)(X)
+
+    assert torch.equal(scaled(tight(givers(linear))), scaled(givers(linear)))
+
+
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad])
 def test_a_view_that_a_layer_returns_keeps_its_tangent(mode):
     tangent = torch.randn(WIDTH, WIDTH)
