@@ -11,23 +11,23 @@ from simulator.errors import InputError
 from simulator.models.loading_code import with_loading_code
 from simulator.models.tensors import in_place_of, saved_by_name
 from simulator.offloading.changes import Witness
+from simulator.offloading.cloning import allow_only_deep_copies, refuse_copies
 from simulator.offloading.engine import Engine
-from simulator.offloading.graphs import refuse_tracing
 from simulator.offloading.placeholder import Placeholder
 from simulator.offloading.watched import RAISE_THE_BUDGET
 from simulator.offloading.weights import Layout
-from simulator.offloading.wrapping import without_wrappers, wrap_method
+from simulator.offloading.wrapping import wrap_method
 
 
 def guard(model: nn.Module, engine: Engine) -> None:
     device = engine.device.torch_device
-    wrap_method(model, "load_state_dict", functools.partial(_load_whole_unless_streamed, model))
-    for module in {model, *(layer.module for layer in engine.structure.layers)}:
-        reduce = engine.__reduce_ex__ if module is model else functools.partial(_for_a_deep_copy, engine, module)
-        vars(module).update(__reduce_ex__=reduce, __prepare_scriptable__=refuse_tracing)
+    refuse_copies(model, engine)
+    for layer in engine.structure.layers:
+        allow_only_deep_copies(layer.module, engine)
     for module in model.modules():
         methods: dict[str, Callable[..., Any]] = {
             "_apply": functools.partial(_refuse_casts, module, device),
+            "load_state_dict": functools.partial(_load_whole_unless_streamed, module),
             "_load_from_state_dict": functools.partial(_load_unless_streamed, module),
             "state_dict": functools.partial(_state_with_values, engine, module is model),
         }
@@ -35,7 +35,7 @@ def guard(model: nn.Module, engine: Engine) -> None:
             # Either would take a copy of the weights for itself.
             methods |= {"flatten_parameters": _skip, "_update_flat_weights": functools.partial(_relist, module)}
         for name, around in methods.items():
-            wrap_method(module, name, around, copied=False)
+            wrap_method(module, name, around)
         tables: list[dict[str, Any]] = [module._parameters, module._buffers]
         for table in tables:
             for key, tensor in table.items():
@@ -43,32 +43,6 @@ def guard(model: nn.Module, engine: Engine) -> None:
                 if tensor is not None and not hasattr(tensor, "offloaded_name") and tensor.device != device:
                     moved = torch.empty_like(tensor, device=device) if tensor.is_meta else tensor.detach().to(device)
                     table[key] = in_place_of(tensor, moved)
-
-
-def _for_a_deep_copy(engine: Engine, layer: nn.Module, protocol: int) -> Any:
-    """That gives a plain layer with weights of its own, as peft wants of a head that it replaces.
-
-    It is not done in a `__deepcopy__`, which a wrapper that forwards attributes to the layer would take for its own.
-    """
-    state = without_wrappers(layer.__getstate__())
-    del state["__reduce_ex__"], state["__prepare_scriptable__"]
-    return _new_layer, (type(layer), _UnlessDeeplyCopied(engine)), state
-
-
-class _UnlessDeeplyCopied:
-    """Refuses a pickle, and a shallow copy, whose weights the engine would not keep up to date."""
-
-    def __init__(self, engine: Engine) -> None:
-        self.__reduce_ex__ = engine.__reduce_ex__  # type: ignore[method-assign]
-
-    def __deepcopy__(self, memo: Any) -> None:
-        return None
-
-
-def _new_layer(kind: type[nn.Module], refusal: _UnlessDeeplyCopied | None) -> nn.Module:
-    if refusal is not None:
-        refusal.__reduce_ex__(0)
-    return kind.__new__(kind)
 
 
 def _skip(original: Any) -> None:
@@ -103,10 +77,10 @@ def _dim_order(tensor: torch.Tensor) -> tuple[int, ...]:
     return tensor.dim_order() if tensor.ndim in (4, 5) else (0,)
 
 
-def _load_whole_unless_streamed(model: nn.Module, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _load_whole_unless_streamed(module: nn.Module, original: Any, /, *args: Any, **kwargs: Any) -> Any:
     """An override may load part by part, or by hand, so this is asked before it runs."""
-    state = args[0] if args else kwargs.get("state_dict")
-    _require_none_streamed(model, state, "")
+    state = args[0] if args else next((each for each in kwargs.values() if isinstance(each, Mapping)), None)
+    _require_none_streamed(module, state, "")
     return original(*args, **kwargs)
 
 
@@ -118,20 +92,25 @@ def _load_unless_streamed(module: nn.Module, original: Any, state: dict[str, Any
 def _require_none_streamed(module: nn.Module, state: object, prefix: str) -> None:
     """Refused up front, since the weights that stay on the GPU would otherwise change alone."""
     own = {prefix + name: tensor for name, tensor in saved_by_name(module).items()}
-    reached = [name for name, tensor in own.items() if isinstance(tensor, Placeholder)]
-    if isinstance(state, Mapping):
-        strangers = any(str(key).startswith(prefix) and key not in own for key in state)
-        if not (strangers and _may_rename(module)):
-            reached = [name for name in reached if name in state]
+    reached, cause = [name for name, tensor in own.items() if isinstance(tensor, Placeholder)], ""
+    if reached and isinstance(state, Mapping):
+        named = [name for name in reached if name in state]
+        strangers = [key for key in state if str(key).startswith(prefix) and key not in own]
+        if named or not strangers or not _may_rename(module):
+            reached = named
+        else:
+            cause = f" Its loading code could make one of the key {strangers[0]}, which has no place in it."
     if reached:
+        # torch has by now passed whatever a parent holds before this module.
+        earlier = f" What comes before {prefix[:-1]} may have been loaded already." if prefix else ""
         raise InputError(
-            f"An offloaded model cannot take new weights for what it streams, such as {reached[0]}. "
-            "Load them first, and offload afterwards."
+            f"An offloaded model cannot take new weights for what it streams, such as {reached[0]}.{cause} "
+            f"Load them first, and offload afterwards.{earlier}"
         )
 
 
 def _may_rename(module: nn.Module) -> bool:
-    """The guards' own wrappers pass for torch's code, so of that only the hooks count."""
+    """Any pre-hook may, even one of torch's. Its methods do not, and the guards' wrappers bear their names."""
     hooked = any(each._load_state_dict_pre_hooks for each in module.modules())
     return hooked or bool(with_loading_code(module, unless_from=("torch",)))
 

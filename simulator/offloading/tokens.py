@@ -22,6 +22,7 @@ from transformers import (
 from simulator.devices.base import Mark
 from simulator.devices.journal import Journal
 from simulator.models.transformers_adapter import quiet_transformers
+from simulator.offloading.cloning import allow_only_deep_copies
 from simulator.offloading.engine import Engine
 from simulator.offloading.wrapping import wrap_method
 from simulator.trace import events
@@ -116,8 +117,10 @@ def follow_generation(model: PreTrainedModel, engine: Engine, folder: Path) -> N
         parameters = generate_parameters(model).values()
         takes_criteria = any(each.kind is each.VAR_KEYWORD or each.name == "stopping_criteria" for each in parameters)
         wrap_method(model, "generate", generate)
+        allow_only_deep_copies(model, engine)
         if (decoder := called_for_each_token(model)) is not model:
             wrap_method(decoder, "forward", engine.run_step)
+            allow_only_deep_copies(decoder, engine)
 
 
 def generate_parameters(model: Any) -> Mapping[str, inspect.Parameter]:

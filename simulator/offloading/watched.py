@@ -61,6 +61,10 @@ class Watched:
             return self
         return torch.Tensor.set_(self, *args, **kwargs)
 
+    def copy_(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """Batch norm loads its own counter, if a state dict has none."""
+        return self if args and args[0] is self else torch.Tensor.copy_(self, *args, **kwargs)
+
     def share_memory_(self) -> NoReturn:
         refuse_write(self.offloaded_name)
 

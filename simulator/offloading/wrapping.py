@@ -7,37 +7,40 @@ from typing import Any
 _Method = Callable[..., Any]
 
 
-def wrap_method(instance: object, name: str, around: _Method, copied: bool = True) -> None:
+def wrap_method(instance: object, name: str, around: _Method) -> None:
     """Routes calls through `around(method, *args, **kwargs)`, keeping the signature, which `generate` inspects.
 
-    Unless `copied`, a deep copy or a pickle of the instance has the plain method.
+    A deep copy or a pickle of the instance has the method as it was.
     """
     own = vars(instance).get(name)
-    wrapper = (_Wrapper if copied else _LeftBehind)(around, own or functools.partial(_call_the_class, instance, name))
+    wrapper = _Wrapper(around, own or functools.partial(_call_the_class, instance, name))
     functools.update_wrapper(wrapper, getattr(instance, name))
-    vars(wrapper).update(wraps=(instance, name), replaces=own)
+    wrapper.owner, wrapper.method_name, wrapper.replaces = instance, name, own
     setattr(instance, name, wrapper)
 
 
 def without_wrappers(attributes: Mapping[str, Any]) -> dict[str, Any]:
-    """An instance's attributes, as they were before `wrap_method`."""
-    plain = {}
-    for name, value in attributes.items():
-        own = value
-        while isinstance(own, _Wrapper):
-            own = vars(own)["replaces"]
-        if own is not None or value is None:
-            plain[name] = own
-    return plain
+    """For a copy, which would otherwise hold its class's methods as attributes, bound to itself."""
+    return {name: value for name, value in attributes.items() if not _wraps_the_class(value, name)}
+
+
+def _wraps_the_class(value: object, name: str) -> bool:
+    if not isinstance(value, _Wrapper) or value.method_name != name:
+        return False
+    return value.replaces is None or _wraps_the_class(value.replaces, name)
 
 
 class _Wrapper(functools.partial[Any]):
-    pass
+    owner: object
+    method_name: str
+    replaces: _Method | None  # what the instance itself had under that name
 
-
-class _LeftBehind(_Wrapper):
     def __reduce__(self) -> Any:
-        return getattr, vars(self)["wraps"]
+        return (getattr, (self.owner, self.method_name)) if self.replaces is None else (_itself, (self.replaces,))
+
+
+def _itself(method: _Method) -> _Method:
+    return method
 
 
 def _call_the_class(instance: object, name: str, /, *args: Any, **kwargs: Any) -> Any:

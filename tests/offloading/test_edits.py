@@ -7,6 +7,7 @@ from types import MethodType
 import numpy as np
 import pytest
 import torch
+from accelerate.hooks import ModelHook, add_hook_to_module
 from safetensors.torch import save
 from torch import nn
 from torch._subclasses import FakeTensorMode
@@ -129,6 +130,36 @@ def test_an_adapter_that_is_added_later_can_be_loaded():
     assert torch.equal(net(X), twin(X))
 
 
+def test_a_refused_load_through_a_parent_says_that_earlier_parts_are_loaded():
+    whole = nn.Sequential(linear(), offloaded(Block))
+    with pytest.raises(TracereelError, match="What comes before 1 may have been loaded"):
+        whole.load_state_dict({name: value * 2 for name, value in whole.state_dict().items()})
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_a_new_head_can_be_loaded_beside_batch_norms(assign):
+    def normed():
+        return nn.Sequential(linear(), nn.BatchNorm1d(WIDTH))
+
+    net, twin = offloaded(normed), plain(normed)
+    reports = [
+        each.append(nn.Linear(WIDTH, WIDTH, bias=False)).load_state_dict({"4.weight": ones()}, False, assign)
+        for each in (net, twin)
+    ]
+    assert reports[0] == reports[1]
+    assert torch.equal(net(X), twin(X))
+
+
+def test_an_override_may_load_a_new_head_unless_a_stray_key_could_be_renamed():
+    net = plain(Block)
+    net.load_state_dict = MethodType(lambda net, weights: nn.Module.load_state_dict(net, weights, False), net)
+    tracereel.offload(net, "60%", device="cpu").append(linear())
+    with pytest.raises(TracereelError, match="the key epoch, which has no place"):
+        net.load_state_dict({"4.weight": ones(), "epoch": 3})
+    net.load_state_dict(weights={"4.weight": ones()})
+    assert torch.equal(net[4].weight, ones())
+
+
 def strip_prefix(module, state, *_):
     state.update({key.removeprefix("old."): state.pop(key) for key in list(state)})
 
@@ -151,9 +182,10 @@ def load_part_by_part(net, state):
         (lambda net: setattr(net, "load_state_dict", MethodType(load_part_by_part, net)), ""),
     ],
 )
-def test_a_load_through_code_of_the_models_own_is_refused_before_anything_changes(add_code, prefix):
+@pytest.mark.parametrize("whole", [lambda net: net, nn.Sequential], ids=["the model", "a part"])
+def test_a_load_through_code_of_the_models_own_is_refused_before_anything_changes(add_code, prefix, whole):
     add_code(net := plain(Block))
-    tracereel.offload(net, "60%", device="cpu")
+    tracereel.offload(whole(net), "60%", device="cpu")
     with pytest.raises(TracereelError, match="cannot take new weights"):
         net.load_state_dict(plain(Block, seed=1).state_dict(prefix=prefix))
     assert torch.equal(net(X), plain(Block)(X))
@@ -228,6 +260,45 @@ def test_a_deep_copy_of_a_layer_keeps_a_forward_that_was_patched_in():
     layer = copy.deepcopy(tracereel.offload(net, "60%", device="cpu")[3])
     assert layer.forward.__self__ is layer
     assert torch.equal(layer(X), plain(Doubled)[3](X))
+
+
+def double_the_saved_forward(layer):
+    layer.saved_forward = layer.forward
+    layer.forward = MethodType(lambda layer, x: 2 * layer.saved_forward(x), layer)
+
+
+@pytest.mark.parametrize("patch", [double_the_saved_forward, lambda layer: add_hook_to_module(layer, ModelHook())])
+def test_a_deep_copy_of_a_layer_that_was_patched_later_runs_its_own_weights(patch):
+    def output(net):
+        patch(net[3])
+        nn.init.ones_((layer := copy.deepcopy(net[3])).weight)
+        return layer(X)
+
+    assert torch.equal(output(offloaded()), output(plain()))
+
+
+def test_a_deep_copy_keeps_loading_code_that_was_patched_into_a_child():
+    net = plain(Block)
+    net[3].inner._load_from_state_dict = MethodType(lambda inner, *_: nn.init.ones_(inner.weight), net[3].inner)
+    layer = copy.deepcopy(tracereel.offload(net, "60%", device="cpu")[3])
+    layer.load_state_dict(Block().state_dict())
+    assert torch.equal(layer.inner.weight, ones())
+
+
+def test_a_deep_copy_goes_by_a_layers_own_state():
+    def state(layer):
+        return {name: value for name, value in vars(layer).items() if not name.startswith("__")}
+
+    net = offloaded(type("Filtered", (Block,), {"__getstate__": state}), gpu="60%")
+    assert torch.equal(copy.deepcopy(net[3])(X), net[3](X))
+
+
+@pytest.mark.parametrize(
+    "code", [{"__getstate__": lambda layer: (1, vars(layer))}, {"__reduce__": lambda _: (Block, ())}]
+)
+def test_a_layer_that_is_copied_in_its_own_way_is_refused(code):
+    with pytest.raises(TracereelError, match="copied or pickled"):
+        copy.deepcopy(offloaded(type("Custom", (Block,), code), gpu="60%")[3])
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Models as other libraries hand them over: inside a wrapper, or saved under other names."""
 
+import copy
 import shutil
 
 import pytest
@@ -95,6 +96,15 @@ def test_a_generate_that_takes_its_prompt_second_is_followed(tmp_path):
 def test_a_class_of_ones_own_may_be_called_as_transformers_is():
     net = Wrapper(type("PreTrainedModel", (Wrapper,), {})(plain()))
     assert torch.equal(tracereel.offload(net, device="cpu")(X), plain()(X))
+
+
+def test_the_wrapped_model_can_be_copied_only_deeply():
+    inner = tracereel.offload(Wrapper(llama()), device="cpu").model
+    with pytest.raises(TracereelError, match="copied or pickled"):
+        copy.copy(inner)
+    twin = copy.deepcopy(inner)
+    twin.generation_config.update(**FOUR_TOKENS)
+    assert torch.equal(twin.generate(ids()), llama().generate(ids(), **FOUR_TOKENS))
 
 
 def test_a_call_through_the_wrapper_is_one_pass(tmp_path):
