@@ -19,7 +19,7 @@ from simulator.offloading.cache import Group
 from simulator.offloading.changes import Changes
 from simulator.offloading.copying import copy_of_storage
 from simulator.offloading.description import describe
-from simulator.offloading.graphs import refuse_capture, require_plain_copies, without_saving
+from simulator.offloading.graphs import refuse_capture, require_plain_copies, without_cached_casts, without_saving
 from simulator.offloading.mover import GPU
 from simulator.offloading.outputs import with_weights_copied
 from simulator.offloading.planner import Plan
@@ -87,16 +87,14 @@ class Engine:
         """Whatever uses the weights does so in here. When the outermost one ends, nothing is under way."""
         if self._depth and self._user != threading.get_ident():
             self._explain_a_long_wait()
-        with self._lock:
+        with self._lock, without_cached_casts():
             if self._depth:
                 yield
                 return
             refuse_capture(self.device.torch_device)
-            caching = torch.is_autocast_cache_enabled()
             with self.journal.page():
                 try:
                     self._user, self._depth = threading.get_ident(), 1
-                    torch.set_autocast_cache_enabled(False)  # It would keep a cast copy of every weight.
                     self.device.enter()
                     if self._interrupted:
                         self._recover()
@@ -109,7 +107,6 @@ class Engine:
                     self._interrupted = False
                 finally:
                     self._depth = 0
-                    torch.set_autocast_cache_enabled(caching)
                     if self._interrupted:
                         self._recover()
                     self._in_step, self._generating, self.passes_to_come = False, False, 0

@@ -1,6 +1,7 @@
 """Keeps streamed weights out of torch's graphs, traced, captured or made by autograd, which would outlast them."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import NoReturn
 
 import torch
@@ -40,6 +41,20 @@ def without_saving() -> AbstractContextManager[None]:
         return nullcontext()
     _refuse_transform(TransformType.Grad)
     return torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, refuse_backward)
+
+
+def without_cached_casts() -> AbstractContextManager[None]:
+    """Autocast would keep a cast copy of every weight. As a decorator, it turns that on again within a call."""
+    return _with_the_cache_off() if torch.is_autocast_cache_enabled() else nullcontext()
+
+
+@contextmanager
+def _with_the_cache_off() -> Iterator[None]:
+    try:
+        torch.set_autocast_cache_enabled(False)
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(True)
 
 
 def _refuse_transform(*kinds: TransformType) -> None:

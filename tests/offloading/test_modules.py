@@ -4,6 +4,7 @@ import copy
 import io
 import sys
 import tempfile
+import warnings
 from pathlib import Path
 
 import pytest
@@ -320,6 +321,15 @@ def test_an_undeclared_write_to_a_buffer_is_noticed_in_eval_mode_too():
     net = nn.Sequential(linear(), Writes(lambda self, x: self.mean[:].numpy().fill(1))).eval()
     with pytest.raises(TracereelError, match=r"1\.mean is offloaded"):
         tight(net)(X)
+
+
+@torch.no_grad()
+def test_a_forward_that_is_decorated_with_autocast_keeps_no_cast_copies():
+    class Mixed(nn.Sequential):
+        forward = torch.autocast("cpu")(nn.Sequential.forward)
+
+    with warnings.catch_warnings(action="error"):
+        assert torch.equal(tight(Mixed(*plain()))(X), Mixed(*plain())(X))
 
 
 def test_autocast_is_exact_and_keeps_no_cast_copies():
