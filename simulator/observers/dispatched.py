@@ -101,15 +101,15 @@ class Dispatched:
 
     @contextmanager
     def generating(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[None]:
-        from simulator.offloading.tokens import folder_of, note_tokens
+        from simulator.offloading.tokens import folder_of, noting_tokens
 
-        note_tokens(model, self._open(), self._clock.mark(), folder_of(model), args, kwargs)
-        self._generating, self._step_start = True, self._clock.mark() if model.config.is_encoder_decoder else None
-        try:
-            yield
-        finally:
-            self._generating, self._step_start = False, None
-            self.close()
+        with noting_tokens(model, self._open(), self._clock.mark(), folder_of(model), args, kwargs):
+            self._generating, self._step_start = True, self._clock.mark() if model.config.is_encoder_decoder else None
+            try:
+                yield
+            finally:
+                self._generating, self._step_start = False, None
+                self.close()
 
     def close(self) -> None:
         self._page.close()

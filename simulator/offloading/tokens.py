@@ -3,8 +3,9 @@
 import functools
 import inspect
 import os
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,9 @@ from simulator.trace import events
 _UNFINISHED_CHARACTER = "\ufffd"
 _CONTEXT_TOKENS = 4
 _OPEN_ENDED = 2**62
+_DRAFTING = ("prompt_lookup_num_tokens", "assistant_early_exit", "use_mtp")
+# A model may make its own drafts, in calls of `generate` within that call. They can be thrown away.
+_WITHOUT_TOKENS: ContextVar[object] = ContextVar("the model whose passes make no one token", default=None)
 
 
 def folder_of(model: Any) -> Path:
@@ -100,13 +104,13 @@ def follow_generation(model: PreTrainedModel, engine: Engine, folder: Path) -> N
     journal = engine.journal
 
     def generate(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        with engine.session():
+        with engine.session(), ExitStack() as stack:
             if engine.in_forward:  # The whole text is then part of that one pass.
                 return original(*args, **kwargs)
             args, kwargs = engine.on_device(args, kwargs)
             config = _config_of(model, args, kwargs)
             if journal.recording and takes_criteria:
-                note_tokens(model, journal, engine.device.mark(), folder, args, kwargs)
+                stack.enter_context(noting_tokens(model, journal, engine.device.mark(), folder, args, kwargs))
             engine.begin_text(kwargs.get("max_new_tokens", getattr(config, "max_new_tokens", None)) or _OPEN_ENDED)
             if model.config.is_encoder_decoder:  # Even if its encoder has no weights of its own.
                 engine.begin_step()
@@ -141,16 +145,28 @@ def _config_of(model: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str, 
     return next((each for each in given if isinstance(each, GenerationConfig)), model.generation_config)
 
 
-def note_tokens(
+@contextmanager
+def noting_tokens(
     model: PreTrainedModel, journal: Journal, now: Mark, folder: Path, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> None:
-    """Notes the prompt, and adds to `generate`'s `kwargs` what will note each token."""
-    if len(args) >= 4 or not _one_token_per_pass(_config_of(model, args, kwargs), kwargs):
-        return
+) -> Iterator[None]:
+    """Goes around a call of `generate`. Notes the prompt, and adds to the `kwargs` what will note each token."""
+    is_draft = _WITHOUT_TOKENS.get() is model
+    if is_draft or len(args) >= 4 or not _one_token_per_pass(_config_of(model, args, kwargs), kwargs):
+        before = _WITHOUT_TOKENS.set(model)
+        try:
+            yield
+        finally:
+            _WITHOUT_TOKENS.reset(before)
+    else:
+        _note_text(journal, now, _Speller(find_tokenizer(folder)), args, kwargs)
+        yield
+
+
+def _note_text(journal: Journal, now: Mark, speller: _Speller, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     prompt: Any = args[0] if args else kwargs.get("input_ids", kwargs.get("inputs"))
-    speller = _Speller(find_tokenizer(folder))
     is_text = isinstance(prompt, torch.Tensor) and prompt.ndim == 2 and not prompt.is_floating_point()
-    journal.note(events.Prompt, now, text=speller.prompt(prompt[0]) if is_text else "")
+    text = speller.prompt(_first_row(prompt, kwargs.get("attention_mask"))) if is_text else ""
+    journal.note(events.Prompt, now, text=text)
 
     def note_token(ids: torch.Tensor) -> None:
         journal.amend_last(events.Step, token=speller.newest(ids[0]))
@@ -161,7 +177,13 @@ def note_tokens(
     )
 
 
+def _first_row(ids: torch.Tensor, mask: Any) -> torch.Tensor:
+    """Without the padding that makes it as long as the others in its batch."""
+    is_padded = isinstance(mask, torch.Tensor) and mask.shape == ids.shape and len(ids) > 1
+    return ids[0].cpu()[mask[0].cpu().bool()] if is_padded else ids[0]
+
+
 def _one_token_per_pass(config: Any, kwargs: dict[str, Any]) -> bool:
     """Beam search and speculative decoding have no one token to show for a pass."""
-    beams, lookup = (kwargs.get(name, getattr(config, name)) for name in ("num_beams", "prompt_lookup_num_tokens"))
-    return beams in (None, 1) and not lookup and kwargs.get("assistant_model") is None
+    beams, *drafts = (kwargs.get(name, getattr(config, name, None)) for name in ("num_beams", *_DRAFTING))
+    return beams in (None, 1) and not any(drafts) and kwargs.get("assistant_model") is None

@@ -6,11 +6,12 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from transformers import AutoTokenizer
 
 import tracereel
 from simulator.devices.emulated import EmulatedGpu
 from simulator.offloading.loading import start
-from simulator.trace.events import Copy, Step
+from simulator.trace.events import Copy, Prompt, Step
 from simulator.trace.summary import summarise_offload
 from tests.models import GPT2, arranged, generate, hub_folder, ids, llama_config, reference, save_model
 
@@ -108,6 +109,27 @@ def test_beam_search_is_recorded_as_passes_without_tokens(tmp_path, llama):
         output = generate(tracereel.load(llama), 3, num_beams=2)
     assert torch.equal(output, generate(reference(llama), 3, num_beams=2))
     assert [step.token for step in tracereel.read(tmp_path / "run.jsonl").run().select(Step)] == [None] * 3
+
+
+@pytest.mark.parametrize("drafts", [lambda _: {"assistant_early_exit": 1}, lambda model: {"assistant_model": model}])
+def test_a_models_own_drafts_are_not_recorded_as_its_text(tmp_path, llama, drafts):
+    model, twin = tracereel.load(llama), reference(llama)
+    options = {"min_new_tokens": None}
+    with tracereel.record(tmp_path / "run.jsonl"):
+        output = generate(model, 4, **options, **drafts(model))
+        generate(model, 1)
+    assert torch.equal(output, generate(twin, 4, **options, **drafts(twin)))
+    run = tracereel.read(tmp_path / "run.jsonl").run()
+    *drafted, last = (step.token for step in run.select(Step))
+    assert (set(drafted), last is None, len(run.select(Prompt))) == ({None}, False, 1)
+
+
+def test_the_prompt_of_a_batch_is_recorded_without_its_padding(tmp_path, llama):
+    mask = torch.tensor([[0, 0, 1, 1], [1, 1, 1, 1]])
+    with tracereel.record(tmp_path / "run.jsonl"):
+        tracereel.load(llama).generate(ids(4).repeat(2, 1), attention_mask=mask, max_new_tokens=1)
+    (prompt,) = tracereel.read(tmp_path / "run.jsonl").run().select(Prompt)
+    assert prompt.text == AutoTokenizer.from_pretrained(llama).decode(ids(4)[0, 2:])
 
 
 @pytest.mark.slow
