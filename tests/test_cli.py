@@ -7,7 +7,10 @@ import pytest
 
 import tracereel
 from simulator.devices.emulated import EmulatedGpu
+from simulator.trace.quantities import format_bytes
 from tests.commands import assert_bad_input
+from tests.models import generate
+from tests.offloading.nets import X, offloaded
 from tests.recordings import AWKWARD_TEXT
 from tests.trace import by_hand
 
@@ -117,6 +120,28 @@ def test_inspect_prints_the_figures_as_text_and_json(cli, tmp_path):
     (run,) = json.loads(cli("inspect", path, "--json").stdout)["runs"]
     assert (run["bytes_copied_per_step"], run["waiting_share"], run["audit"]["passed"]) == (100, 0.4, True)
     assert [tier["peak_bytes"] for tier in run["tiers"]] == [200, 100, 200]
+
+
+@pytest.mark.parametrize("passes", [0, 1])
+def test_inspect_counts_what_is_loaded_outside_the_passes(cli, tmp_path, passes):
+    net = offloaded()
+    with tracereel.record(tmp_path / "run.jsonl"):
+        for _ in range(passes):
+            net(X)
+        net[2:](X)
+    outside = 2 * tracereel.read(tmp_path / "run.jsonl").run().units["3"].bytes
+    assert json.loads(cli("inspect", "run.jsonl", "--json").stdout)["runs"][0]["bytes_loaded_outside_steps"] == outside
+    assert f"{format_bytes(outside)} loaded outside" in cli("inspect", "run.jsonl").stdout
+
+
+@pytest.mark.parametrize("texts", [1, 2])
+def test_inspect_says_if_the_text_is_from_only_some_of_the_passes(cli, tmp_path, llama, texts):
+    model = tracereel.load(llama)
+    with tracereel.record(tmp_path / "run.jsonl"):
+        for _ in range(texts):
+            generate(model, 2)
+    report = cli("inspect", "run.jsonl").stdout
+    assert (f"from 2 of its {2 * texts} passes" in report, "loaded outside" in report) == (texts > 1, False)
 
 
 def test_inspect_warns_of_a_killed_run(cli, recording):

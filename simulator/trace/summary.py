@@ -35,6 +35,7 @@ class OffloadSummary:
     tokens: list[str]
     step_noun: str  # "token" if every pass made one
     later: Totals  # over the steps after the first
+    loaded_outside: int  # bytes, before the first complete step or after the last
 
     def per_step(self, total: int) -> float:
         return total / self.steps if self.steps else 0.0
@@ -82,7 +83,8 @@ def summarise_offload(run: Run) -> OffloadSummary:
     named = steps if run.status == "ok" else steps[:-1]
     noun = "token" if state.tokens and all(step.token is not None for step in named) else "pass"
     later = state.in_steps - Replay(run).between(steps[0].t, steps[0].end) if len(steps) > 1 else Totals()
-    return OffloadSummary(model_bytes, tiers, len(steps), state.in_steps, state.prompt, state.tokens, noun, later)
+    totals, outside = state.in_steps, state.totals.loaded - state.in_steps.loaded
+    return OffloadSummary(model_bytes, tiers, len(steps), totals, state.prompt, state.tokens, noun, later, outside)
 
 
 def computes_during(step: Step, computes: list[Compute]) -> list[Compute]:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from simulator.trace.quantities import counted, format_bytes, format_share, format_time, number_ranges, printable
-from simulator.trace.summary import run_conditions, summarise_offload
+from simulator.trace.summary import OffloadSummary, run_conditions, summarise_offload
 from simulator.trace.trace import Run
 from tracereel.cli.terminal import out, plain_table, say
 
@@ -23,6 +23,7 @@ def offload_figures(run: Run) -> dict[str, Any]:
         "bytes_copied_per_step": summary.per_step(totals.copied),
         "bytes_mapped_per_step": summary.per_step(totals.mapped),
         "bytes_copied_back_per_step": summary.per_step(totals.copied_back),
+        "bytes_loaded_outside_steps": summary.loaded_outside,
         "nanoseconds_per_step": summary.per_step(totals.stepping),
         "waiting_share": totals.waiting_share,
         "prompt": summary.prompt,
@@ -53,14 +54,25 @@ def print_offload(run: Run) -> None:
     out.print(table)
     say("Budgets cover weights, not activations or the KV cache.", "dim")
 
-    if not summary.steps:
+    if summary.steps:
+        _print_passes(run, summary)
+    else:
         say("No forward pass was completed.")
-        return
+    if summary.loaded_outside:
+        say(f"Besides    {format_bytes(summary.loaded_outside)} loaded outside complete calls of the whole model")
+
+
+def _print_passes(run: Run, summary: OffloadSummary) -> None:
     totals, noun = summary.totals, summary.step_noun
     if summary.tokens:
         if summary.prompt:
             say(f"Prompt     {printable(summary.prompt, 200)}")
         say(f"Generated  {printable(''.join(summary.tokens), 1000).lstrip()}")
+        if len(summary.tokens) < summary.steps - (run.status != "ok"):  # A stopped run may not name its last token.
+            say(
+                f"           The last text in the trace, from {len(summary.tokens):,} of its {summary.steps:,} passes.",
+                "dim",
+            )
     say(f"Time       {counted(summary.steps, noun)}, {format_time(summary.per_step(totals.stepping))} per {noun}")
     if summary.starts_slowly:
         say(f"           {summary.first_against_later}", "dim")
