@@ -3,8 +3,10 @@
 import os
 import time
 from collections import defaultdict, deque
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -23,6 +25,9 @@ class _Leg(NamedTuple):
     dst: str
     start: Mark
     end: Mark
+
+
+_Job = Callable[[], list[_Leg]]
 
 
 @dataclass(eq=False)
@@ -62,12 +67,8 @@ class Mover:
     def ship(self, lodging: Lodging, vacated: Mark | None, reason: str) -> Shipment:
         """The copy starts once the GPU has passed `vacated`, where the last reader of that memory was done."""
         now = time.perf_counter_ns()
-        if not self._threaded or (reason != "prefetch" and not self._unnoted):
-            legs: Future[list[_Leg]] = Future()
-            legs.set_result(self._carry(lodging, vacated, reason))
-        else:
-            legs = self._pools[os.getpid()].submit(self._carry, lodging, vacated, reason)
-        self._unnoted.append(Shipment(lodging, reason, now, legs))
+        run = self._in_turn if self._threaded and (reason == "prefetch" or self._unnoted) else _at_once
+        self._unnoted.append(Shipment(lodging, reason, now, run(partial(self._carry, lodging, vacated, reason))))
         return self._unnoted[-1]
 
     def receive(self, shipment: Shipment) -> Mark:
@@ -87,7 +88,15 @@ class Mover:
             else:
                 self._unnoted.popleft()
         if self._threaded:  # An interrupt can lose a shipment between its start and its entry in the queue.
-            self._pools[os.getpid()].submit(int).result()
+            self._in_turn(list).result()
+
+    def _in_turn(self, job: _Job) -> Future[list[_Leg]]:
+        pool = self._pools[os.getpid()]
+        try:
+            return pool.submit(job)
+        except RuntimeError:  # Python closes every pool when the main thread ends, though other threads go on.
+            pool.shutdown()
+            return _at_once(job)
 
     def _carry(self, lodging: Lodging, vacated: Mark | None, reason: str) -> list[_Leg]:
         unit, device = lodging.unit, self._device
@@ -129,3 +138,9 @@ class Mover:
             reason=reason,
             offset=offset,
         )
+
+
+def _at_once(job: _Job) -> Future[list[_Leg]]:
+    legs: Future[list[_Leg]] = Future()
+    legs.set_result(job())
+    return legs
