@@ -15,6 +15,7 @@ from simulator.models.checkpoint import WeightsFile
 from simulator.offloading.description import identity_of
 from simulator.offloading.engine import Engine
 from simulator.offloading.guards import guard
+from simulator.offloading.leftovers import free_dropped_models
 from simulator.offloading.planner import (
     POLICIES,
     Plan,
@@ -102,6 +103,7 @@ class Arrangement:
         if largest is not None:
             settings.setdefault("dtype", str(largest.layout.dtype).removeprefix("torch."))
         engine = Engine(self.structure, files, plan, device, settings)
+        free_dropped_models(engine)
         engine.attach(self.model, progress)
         guard(self.model, engine)
         return engine

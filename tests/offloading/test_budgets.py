@@ -1,9 +1,11 @@
 import json
 import shutil
 import sys
+import weakref
 
 import pytest
 import torch
+from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import AutoTokenizer
@@ -102,6 +104,20 @@ def test_a_character_of_several_tokens_is_credited_to_its_last(tmp_path):
         "你",
         "b",
     ]
+
+
+def test_a_deleted_model_is_freed_before_the_next_takes_its_budgets(monkeypatch):
+    earlier, still_held = [], []
+
+    def allocate(self, nbytes, original=EmulatedGpu.allocate):
+        still_held.extend(storage for storage in earlier if storage() is not None)
+        earlier.append(weakref.ref((memory := original(self, nbytes)).untyped_storage()))
+        return memory
+
+    monkeypatch.setattr(EmulatedGpu, "allocate", allocate)
+    for _ in range(4):
+        tracereel.offload(nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(9))), device="cpu")
+    assert (len(earlier), still_held) == (4, [])
 
 
 def test_beam_search_is_recorded_as_passes_without_tokens(tmp_path, llama):
