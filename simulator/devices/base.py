@@ -37,6 +37,9 @@ class Device(Protocol):
     def enter(self) -> None:
         """Compute from here on comes after all earlier compute, whichever thread or stream that was on."""
 
+    def is_on_the_compute_queue(self) -> bool:
+        """Whether this thread's kernels go there, with no call of `enter`."""
+
     def mark(self) -> Mark:
         """Notes this point in the compute queue, without waiting for it."""
 

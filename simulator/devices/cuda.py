@@ -83,6 +83,9 @@ class CudaGpu:
             stream.wait_stream(self._compute)
             self._compute = stream
 
+    def is_on_the_compute_queue(self) -> bool:
+        return bool(self._cuda.current_stream(self._index) == self._compute)
+
     def mark(self) -> Mark:
         self.enter()
         mark = self._record(self._compute, self._compute_follows)

@@ -35,6 +35,9 @@ class EmulatedGpu:
     def enter(self) -> None:
         pass
 
+    def is_on_the_compute_queue(self) -> bool:
+        return True
+
     def mark(self) -> Mark:
         return time.perf_counter_ns()
 

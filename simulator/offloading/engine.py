@@ -3,7 +3,7 @@
 import functools
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NoReturn, TypeVar
 
@@ -20,6 +20,8 @@ from simulator.offloading.changes import Changes
 from simulator.offloading.copying import copy_of_storage
 from simulator.offloading.description import describe
 from simulator.offloading.graphs import refuse_capture, require_plain_copies, without_cached_casts, without_saving
+from simulator.offloading.guests import Guests, show_placeholders_to_guests
+from simulator.offloading.lodging import Lodging
 from simulator.offloading.mover import GPU
 from simulator.offloading.outputs import with_weights_copied
 from simulator.offloading.planner import Plan
@@ -39,6 +41,10 @@ _Method = TypeVar("_Method", bound=Callable[..., Any])
 def _uncompiled(method: _Method) -> _Method:
     """A compiled graph would hold on to weights whose memory the next layer overwrites."""
     return torch.compiler.disable(method)  # type: ignore[no-any-return]
+
+
+def _storages_in(lodgings: Iterable[Lodging]) -> dict[Block, torch.UntypedStorage]:
+    return {block: storage for lodging in lodgings for block, storage in lodging.storages.items()}
 
 
 class Engine:
@@ -61,6 +67,7 @@ class Engine:
         self._unit_of = {block: unit for unit in structure.units for block in unit.blocks}
         self._first_user = {unit: layer for layer in reversed(structure.layers) for unit in layer.units}
         self._lock = threading.RLock()  # There is one room on the GPU, so threads that share the model take turns.
+        self._guests = Guests()
         self._user = self._depth = self._steps = 0
         self._interrupted = self._in_step = self.in_forward = self._generating = False
         self._step_start: Mark | None = None
@@ -77,6 +84,8 @@ class Engine:
         on_disk = [self.tiers.units[name] for name in self.tiers.units.keys() - {*plan.on_gpu, *plan.on_cpu}]
         read = {part.file for unit in on_disk for block in unit.blocks for _, part in block.sources}
         self.changes.files = [file for name, file in (self._files or {}).items() if name in read]
+        streamed = (unit for unit in self.structure.units if unit.name not in self.tiers.kept)
+        show_placeholders_to_guests(weight for unit in streamed for weight in unit.weights)
         # Wrapping `forward`, unlike hooks, leaves torch's fast paths on, and cleans up after a KeyboardInterrupt.
         for layer in self.structure.layers:
             wrap_method(layer.module, "forward", functools.partial(self.run_layer, layer))
@@ -169,16 +178,17 @@ class Engine:
             # Where a layer's weights cannot stay while it runs, its placeholders load them for each operation.
             if layer.encloses_others or not self._acquire(group):
                 return forward(*args, **kwargs)
-            failed = True
+            failed, lodgings = True, self._lodgings(group)
             try:
-                output = self._lasting(group, self._compute(layer, forward, args, kwargs))
+                with self._guests.welcome_in(lodgings):
+                    output = with_weights_copied(self._compute(layer, forward, args, kwargs), lodgings, self.changes)
                 failed = False
                 return output
             finally:
                 self.tiers.release(group, self.tiers.plan.policy == "static", failed)
 
-    def _lasting(self, group: Group, output: Any) -> Any:
-        return with_weights_copied(output, [self.tiers.lodged[name] for name in group], self.changes)
+    def _lodgings(self, group: Group) -> list[Lodging]:
+        return [self.tiers.lodged[name] for name in group]
 
     def _acquire(self, group: Group) -> bool:
         require_plain_copies()
@@ -207,12 +217,15 @@ class Engine:
     @_uncompiled
     def _lend(self, blocks: Sequence[Block], operate: Callable[[Storages], Any]) -> Any:
         """For a weight that is used outside its own layer's forward."""
+        names = dict.fromkeys(self._unit_of[block].name for block in blocks)
+        kept = _storages_in(self.tiers.kept[name] for name in names if name in self.tiers.kept)
+        group = tuple(name for name in names if name not in self.tiers.kept)
+        if self._user != threading.get_ident() and self.device.is_on_the_compute_queue():
+            with self._guests.lock:
+                running = self._guests.lodgings
+                if group and {*group} <= {lodging.unit.name for lodging in running}:
+                    return with_weights_copied(operate(kept | _storages_in(running)), running, self.changes)
         with self.session():
-            names = dict.fromkeys(self._unit_of[block].name for block in blocks)
-            kept = {
-                b: s for name in names if name in self.tiers.kept for b, s in self.tiers.kept[name].storages.items()
-            }
-            group = tuple(name for name in names if name not in self.tiers.kept)
             if not group:
                 return operate(kept)
             if self._acquire(group):
@@ -226,11 +239,9 @@ class Engine:
             return operate(kept | {block: self._spare_copy(block) for block in blocks if block not in kept})
 
     def _use(self, group: Group, operate: Callable[[Storages], Any]) -> Any:
-        start, failed = self._mark(), True
+        start, failed, lodgings = self._mark(), True, self._lodgings(group)
         try:
-            output = self._lasting(
-                group, operate({b: s for name in group for b, s in self.tiers.lodged[name].storages.items()})
-            )
+            output = with_weights_copied(operate(_storages_in(lodgings)), lodgings, self.changes)
             failed = False
             return output
         finally:
@@ -247,6 +258,7 @@ class Engine:
                 for running in self._running.values():
                     self._note_compute(*running)
                 stack.callback(self._resume_computes)
+                stack.enter_context(self._guests.lock)
                 stack.enter_context(self.tiers.set_aside())
                 self.tiers.acquire(group)
             spare: torch.UntypedStorage = self._use(group, lambda storages: copy_of_storage(storages[block]))
@@ -269,6 +281,8 @@ class Engine:
             )
 
     def _recover(self) -> None:
+        with self._guests.lock:
+            self._guests.lodgings = ()
         self.tiers.reset()
         self.tiers.order.end_pass(complete=False)
         self._running.clear()

@@ -50,8 +50,9 @@ def _skip(original: Any) -> None:
 
 
 def _relist(rnn: nn.RNNBase, original: Any) -> None:
-    """In place, since the engine binds weights into this very list."""
-    rnn._flat_weights[:] = [getattr(rnn, name, None) for name in rnn._flat_weights_names]
+    """In place, since the engine binds weights into this very list. And as it does, whichever thread asks."""
+    bound, names = dict(dict.items(rnn._parameters)), rnn._flat_weights_names
+    rnn._flat_weights[:] = [bound[name] if name in bound else getattr(rnn, name, None) for name in names]
 
 
 def _refuse_casts(

@@ -1,6 +1,7 @@
 """A unit at one address on the GPU: its tensors, and the checks that its memory can safely be reused."""
 
 import sys
+import threading
 import warnings
 from collections.abc import Sequence
 from functools import cached_property
@@ -45,8 +46,10 @@ class Lodging:
             weight.bind(tensor)
 
     def follow(self, placeholders: Sequence[torch.Tensor]) -> None:
-        """A model may be frozen after it is offloaded, and only its placeholders hear of that."""
+        """Other threads go on seeing the placeholders. And if a model is frozen later, only those hear of it."""
+        thread = threading.get_ident()
         for tensor, placeholder in zip(self.tensors, placeholders, strict=True):
+            tensor.bound_for = thread, placeholder
             if tensor.requires_grad != placeholder.requires_grad:
                 tensor.requires_grad = placeholder.requires_grad
                 if tensor.requires_grad:

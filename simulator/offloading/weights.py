@@ -82,7 +82,8 @@ class Weight:
 
 def _holds(table: Any, key: Any, tensor: torch.Tensor | None) -> bool:
     try:
-        return tensor is not None and table[key] is tensor
+        # A module's own table shows other threads a placeholder.
+        return tensor is not None and (dict.get(table, key) if isinstance(table, dict) else table[key]) is tensor
     except LookupError:
         return False
 

@@ -1,14 +1,18 @@
 """An offloaded model among threads and forks."""
 
+import ctypes
 import multiprocessing
 import sys
 import threading
 import warnings
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
+import pytest
 import torch
+from torch import nn
 
-from tests.offloading.nets import X, offloaded, plain
+from tests.offloading.nets import WIDTH, X, linear, offloaded, plain
+from tracereel import TracereelError
 
 AFTER_THE_MAIN_THREAD = """
 import threading, torch
@@ -52,3 +56,84 @@ def test_a_thread_that_waits_long_for_the_model_says_why(monkeypatch):
 def test_a_worker_goes_on_after_the_main_thread_has_ended(python):
     result = python("-c", AFTER_THE_MAIN_THREAD)
     assert result.stdout == "True\n", result.stderr
+
+
+class Holder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = linear()
+
+    def forward(self, x):
+        return self.inner(x)
+
+
+class FansOut(Holder):
+    job = staticmethod(lambda inner, x: inner(x))
+
+    def forward(self, x):
+        pool = ThreadPoolExecutor(2)  # Left open, so that a deadlock fails the test and does not hang it.
+        return torch.cat(list(pool.map(lambda rows: self.job(self.inner, rows), x.chunk(2), timeout=20)))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad])
+def test_a_layer_may_hand_its_work_to_threads(mode):
+    with mode(), warnings.catch_warnings(action="error"):
+        assert torch.equal(offloaded(FansOut, gpu="60%")(X), plain(FansOut)(X))
+
+
+@torch.no_grad()
+def test_a_layer_may_hand_an_rnn_to_a_thread():
+    class Recurrent(FansOut):
+        job = staticmethod(torch.no_grad()(lambda inner, x: inner(x)[0]))
+
+        def __init__(self):
+            super().__init__()
+            self.inner = nn.GRU(WIDTH, WIDTH)
+
+    assert torch.equal(offloaded(Recurrent, gpu="60%")(X), plain(Recurrent)(X))
+
+
+def test_a_write_by_a_layers_thread_is_refused():
+    net = offloaded(FansOut, gpu="60%")
+    net[3].job = lambda inner, x: inner.weight.data.zero_()
+    with pytest.raises(TracereelError, match=r"3\.inner\.weight is offloaded, and was written to"):
+        net(X)
+
+
+class SlowKernel:
+    """It is given a weight's address, and reads from it only once the next layer has begun, if that may."""
+
+    def __init__(self):
+        self.has_begun, self.may_read = threading.Event(), threading.Event()
+
+    def __call__(self, weight):
+        memory = (ctypes.c_float * weight.numel()).from_address(weight.data_ptr())
+        self.has_begun.set()
+        self.may_read.wait(0.2)
+        return torch.frombuffer(memory, dtype=torch.float32).clone()
+
+
+@pytest.mark.parametrize(
+    "take",
+    [lambda inner: inner.weight, lambda inner: next(inner.parameters())],
+)
+@torch.no_grad()
+def test_a_weight_stays_while_another_thread_computes_with_it(take):
+    kernel, results = SlowKernel(), []
+    with torch.library._scoped_library("tracereel_threads", "FRAGMENT") as library, ThreadPoolExecutor(1) as pool:
+        library.define("read(Tensor weight) -> Tensor")
+        library.impl("read", kernel, "CPU")
+        net = offloaded(Holder)
+
+        def start_a_probe(inner, *_):
+            results.append(pool.submit(lambda: torch.ops.tracereel_threads.read(take(inner).detach())))
+            assert kernel.has_begun.wait(20)
+
+        def let_it_read(*_):
+            kernel.may_read.set()
+            wait(results)
+
+        net[1].inner.register_forward_hook(start_a_probe)
+        net[2].inner.register_forward_hook(let_it_read)
+        net(X)
+    assert torch.equal(results[0].result(), plain()[1].weight.flatten())
