@@ -19,7 +19,13 @@ from simulator.offloading.cache import Group
 from simulator.offloading.changes import Changes
 from simulator.offloading.copying import copy_of_storage
 from simulator.offloading.description import describe
-from simulator.offloading.graphs import refuse_capture, require_plain_copies, without_cached_casts, without_saving
+from simulator.offloading.graphs import (
+    open_to_compiled_code,
+    refuse_capture,
+    require_plain_copies,
+    without_cached_casts,
+    without_saving,
+)
 from simulator.offloading.guests import Guests, show_placeholders_to_guests
 from simulator.offloading.lodging import Lodging
 from simulator.offloading.mover import GPU
@@ -84,24 +90,27 @@ class Engine:
         on_disk = [self.tiers.units[name] for name in self.tiers.units.keys() - {*plan.on_gpu, *plan.on_cpu}]
         read = {part.file for unit in on_disk for block in unit.blocks for _, part in block.sources}
         self.changes.files = [file for name, file in (self._files or {}).items() if name in read]
-        streamed = (unit for unit in self.structure.units if unit.name not in self.tiers.kept)
-        show_placeholders_to_guests(weight for unit in streamed for weight in unit.weights)
+        show_placeholders_to_guests(self.structure.units, self.tiers.kept)
         # Wrapping `forward`, unlike hooks, leaves torch's fast paths on, and cleans up after a KeyboardInterrupt.
         for layer in self.structure.layers:
             wrap_method(layer.module, "forward", functools.partial(self.run_layer, layer))
         wrap_method(model, "forward", self.run_step)
 
+    @property
+    def runs_on_another_thread(self) -> bool:
+        return bool(self._depth) and self._user != threading.get_ident()
+
     @contextmanager
     def session(self) -> Iterator[None]:
         """Whatever uses the weights does so in here. When the outermost one ends, nothing is under way."""
-        if self._depth and self._user != threading.get_ident():
+        if self.runs_on_another_thread:
             self._explain_a_long_wait()
         with self._lock, without_cached_casts():
             if self._depth:
                 yield
                 return
             refuse_capture(self.device.torch_device)
-            with self.journal.page():
+            with self.journal.page(), open_to_compiled_code():
                 try:
                     self._user, self._depth = threading.get_ident(), 1
                     self.device.enter()
@@ -220,7 +229,7 @@ class Engine:
         names = dict.fromkeys(self._unit_of[block].name for block in blocks)
         kept = _storages_in(self.tiers.kept[name] for name in names if name in self.tiers.kept)
         group = tuple(name for name in names if name not in self.tiers.kept)
-        if self._user != threading.get_ident() and self.device.is_on_the_compute_queue():
+        if self.runs_on_another_thread and self.device.is_on_the_compute_queue():
             with self._guests.lock:
                 running = self._guests.lodgings
                 if group and {*group} <= {lodging.unit.name for lodging in running}:

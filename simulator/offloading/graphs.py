@@ -6,6 +6,7 @@ from typing import NoReturn
 
 import torch
 from torch._C._functorch import TransformType, get_interpreter_stack
+from torch._functorch import config as functorch_config
 
 from simulator.errors import InputError
 from simulator.offloading.watched import refuse_backward
@@ -41,6 +42,11 @@ def without_saving() -> AbstractContextManager[None]:
         return nullcontext()
     _refuse_transform(TransformType.Grad)
     return torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, refuse_backward)
+
+
+def open_to_compiled_code() -> AbstractContextManager[None]:
+    """A layer may call some. torch checks the first run for aliases, in a mode that takes no tensor subclass."""
+    return functorch_config.patch(check_custom_op_aliasing=False)  # type: ignore[no-any-return]
 
 
 def without_cached_casts() -> AbstractContextManager[None]:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -130,7 +131,8 @@ def _state_with_values(engine: Engine, is_root: bool, original: Any, /, *args: A
         return state
     loaded: dict[Any, torch.Tensor] = {}
     # One session for all, since each session checks every file and every earlier copy.
-    with torch.inference_mode(False), engine.session():
+    # But not for a layer's helper thread, whose turn would never come.
+    with torch.inference_mode(False), nullcontext() if engine.runs_on_another_thread else engine.session():
         for name, tensor in absent.items():
             if (key := (tensor._block, Layout.of(tensor))) not in loaded:
                 loaded[key] = tensor.loaded()

@@ -5,13 +5,17 @@ does not leave during an operation on one. They cannot simply wait their turn, s
 """
 
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections import OrderedDict
+from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import product
 from typing import Any
 
+import torch
+from torch.utils._pytree import register_pytree_node
+
 from simulator.offloading.lodging import Lodging
-from simulator.offloading.watched import WatchedBuffer, WatchedParameter
-from simulator.offloading.weights import Weight
+from simulator.offloading.units import Unit
 
 
 class Guests:
@@ -30,13 +34,14 @@ class Guests:
                 self.lodgings = before
 
 
-def show_placeholders_to_guests(weights: Iterable[Weight]) -> None:
+def show_placeholders_to_guests(units: Sequence[Unit], kept: Container[str]) -> None:
     tables: dict[int, tuple[dict[str, Any], _Table]] = {}  # It holds each old table, so that no id is reused.
-    for weight in weights:
-        for attributes in map(vars, weight.owners):
-            for name in ("_parameters", "_buffers"):
-                if type(old := attributes[name]) is dict and any(table is old for table, _ in weight.bindings):
-                    attributes[name] = tables.setdefault(id(old), (old, _Table(old)))[1]
+    for weight in (weight for unit in units if unit.name not in kept for weight in unit.weights):
+        for attributes, name in product(map(vars, weight.owners), ("_parameters", "_buffers")):
+            old = attributes[name]
+            if type(old) in (dict, OrderedDict) and any(table is old for table, _ in weight.bindings):
+                attributes[name] = tables.setdefault(id(old), (old, _Table(old)))[1]
+    for weight in (weight for unit in units for weight in unit.weights):
         weight.bindings = [(tables.get(id(table), (table, table))[1], key) for table, key in weight.bindings]
 
 
@@ -59,8 +64,14 @@ class _Table(dict[str, Any]):
         return dict, (), None, None, iter(self.items())
 
 
+register_pytree_node(
+    _Table, lambda table: (list(table.values()), list(table)), lambda values, keys: dict(zip(keys, values, strict=True))
+)
+
+
 def _for_this_thread(tensor: Any) -> Any:
-    if not isinstance(tensor, (WatchedParameter, WatchedBuffer)) or not hasattr(tensor, "bound_for"):
+    # Dynamo cannot trace the rest, and would break its graph at every weight.
+    if torch.compiler.is_dynamo_compiling() or (binding := getattr(tensor, "bound_for", None)) is None:
         return tensor
-    thread, placeholder = tensor.bound_for
+    thread, placeholder = binding
     return tensor if thread == threading.get_ident() else placeholder

@@ -78,7 +78,11 @@ class Lodging:
             if not torch.equal(before, raw_bytes(self.tensors[self.unit.weights.index(weight)].untyped_storage())):
                 return weight.name
         for weight, tensor, version in zip(self.unit.weights, self.tensors, self._versions, strict=True):
-            if tensor._version != version or weight.lacking(tensor) != weight.replaced:
+            if tensor._version != version:
+                return weight.name
+            # Another thread that takes the weight out and puts it back, as `functional_call` does, has the placeholder.
+            lacking = weight.lacking(tensor)
+            if lacking != weight.replaced and lacking & weight.lacking(tensor.bound_for[1]) != weight.replaced:
                 return weight.name
         return None
 
@@ -88,6 +92,11 @@ class Lodging:
         return next((block for block, own in self.storages.items() if own is storage), None)
 
     def vacate(self, quietly: bool) -> None:
+        self._copy_what_is_held(quietly)
+        for tensor in self.tensors:  # A graph may hold the tensor, and through its placeholder the whole model.
+            tensor.bound_for = None
+
+    def _copy_what_is_held(self, quietly: bool) -> None:
         """Whoever still holds one of the unbound tensors, or a view of one, is left with a copy of their own."""
         views, references, saved = self._views(), self._references(), self._newly_in_graphs()
         if views == self._own_views and references == self._own_references and not saved:

@@ -32,8 +32,11 @@ def _watched_copy(view: torch.Tensor, block: Block, changes: Changes) -> torch.T
         copy = copy_of(view)
         if not copy.is_nested and torch.func.debug_unwrap(copy) is copy:
             complaint = (
-                f"{block.weights[0].name} is offloaded, and was written to through what its layer returned, which is "
-                f"only a copy of it. The weight keeps its value. Edit a clone instead. {RAISE_THE_BUDGET}"
+                f"{block.weights[0].name} is offloaded, and a view of it that a layer or an operation returned was "
+                "changed in place. That is only a copy, so the weight keeps its value. Edit a clone instead. "
+                f"{RAISE_THE_BUDGET}"
             )
-            changes.watch(Witness([copy], complaint))
+            # Inside an operation on a placeholder, views would otherwise not share the copy's version counter.
+            with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False):
+                changes.watch(Witness([copy], complaint))
     return copy

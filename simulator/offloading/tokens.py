@@ -178,8 +178,8 @@ def _note_text(journal: Journal, now: Mark, speller: _Speller, args: tuple[Any, 
 
 
 def _first_row(ids: torch.Tensor, mask: Any) -> torch.Tensor:
-    """Without the padding that makes it as long as the others in its batch."""
-    is_padded = isinstance(mask, torch.Tensor) and mask.shape == ids.shape and len(ids) > 1
+    """Without its padding."""
+    is_padded = isinstance(mask, torch.Tensor) and mask.shape == ids.shape
     return ids[0].cpu()[mask[0].cpu().bool()] if is_padded else ids[0]
 
 

@@ -36,7 +36,7 @@ class _Wrapper(functools.partial[Any]):
     replaces: _Method | None  # what the instance itself had under that name
 
     def __reduce__(self) -> Any:
-        return (getattr, (self.owner, self.method_name)) if self.replaces is None else (_itself, (self.replaces,))
+        return (_of_the_class, (self.owner, self.method_name)) if self.replaces is None else (_itself, (self.replaces,))
 
 
 def _itself(method: _Method) -> _Method:
@@ -45,6 +45,10 @@ def _itself(method: _Method) -> _Method:
 
 def _call_the_class(instance: object, name: str, /, *args: Any, **kwargs: Any) -> Any:
     """Looked up at each call, since the class may be patched or swapped later."""
+    return _of_the_class(instance, name)(*args, **kwargs)
+
+
+def _of_the_class(instance: object, name: str) -> Any:
     kind = type(instance)
     method = next(vars(base)[name] for base in kind.__mro__ if name in vars(base))
-    return (method.__get__(instance, kind) if hasattr(method, "__get__") else method)(*args, **kwargs)
+    return method.__get__(instance, kind) if hasattr(method, "__get__") else method

@@ -277,6 +277,13 @@ def test_a_deep_copy_of_a_layer_that_was_patched_later_runs_its_own_weights(patc
     assert torch.equal(output(offloaded()), output(plain()))
 
 
+def test_a_deep_copy_of_a_saved_forward_is_not_the_one_that_was_patched_in():
+    layer = offloaded(Block, gpu="60%")[3]
+    saved, layer.forward = layer.forward, MethodType(Doubled.forward, layer)
+    layer, saved = copy.deepcopy((layer, saved))
+    torch.testing.assert_close([layer(X), saved(X)], [plain(Doubled)[3](X), plain(Block)[3](X)], rtol=0, atol=0)
+
+
 def test_a_deep_copy_keeps_loading_code_that_was_patched_into_a_child():
     net = plain(Block)
     net[3].inner._load_from_state_dict = MethodType(lambda inner, *_: nn.init.ones_(inner.weight), net[3].inner)

@@ -1,6 +1,7 @@
 """Layers that hold on to a streamed weight in ways that no Python reference shows."""
 
 import ctypes
+import gc
 import warnings
 import weakref
 
@@ -11,7 +12,7 @@ from torch.autograd import forward_ad
 
 import tracereel
 from simulator.offloading.planner import POLICIES
-from tests.offloading.nets import WIDTH, X, linear, misaligned, tight
+from tests.offloading.nets import WIDTH, X, linear, misaligned, plain, tight
 from tests.offloading.views import VIEWS, as_kernels_see_it, givers
 
 
@@ -111,9 +112,26 @@ def test_a_write_to_a_view_that_a_layer_returned_is_refused(mode):
     net, careful = tight(AddsToItsTable(lambda view: view[1:])), tight(AddsToItsTable(torch.clone))
     with mode():
         assert torch.equal(careful(X), AddsToItsTable(torch.clone)(X))
-        with pytest.raises(tracereel.TracereelError, match=r"tables\.3\.weight .* through what its layer returned"):
+        with pytest.raises(tracereel.TracereelError, match=r"tables\.3\.weight .* returned was changed in place"):
             net(X)
         assert torch.equal(net.tables[3](VIEWS["whole"]), givers(linear)[3].weight)
+
+
+@torch.inference_mode()
+def test_a_write_to_a_view_that_an_operation_returned_is_refused():
+    net = tight(plain())
+    net[3].weight[:5].type_as(X).add_(1)
+    with pytest.raises(tracereel.TracereelError, match=r"3\.weight .* returned was changed in place"):
+        net(X)
+    assert torch.equal(net(X), plain()(X))
+
+
+def test_an_outputs_graph_does_not_keep_the_model():
+    net = tight(plain())
+    output, model = net(X), weakref.ref(net)
+    del net
+    gc.collect()
+    assert (model(), output.requires_grad) == (None, True)
 
 
 @torch.no_grad()

@@ -5,13 +5,18 @@ import multiprocessing
 import sys
 import threading
 import warnings
+from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 import torch
 from torch import nn
+from torch.func import functional_call
 
-from tests.offloading.nets import WIDTH, X, linear, offloaded, plain
+from simulator.offloading import arrangement
+from simulator.offloading.engine import Engine
+from tests.offloading.deferred_cuda import DeferredGpu, Runtime, Stream
+from tests.offloading.nets import WIDTH, X, linear, offloaded, plain, tight
 from tracereel import TracereelError
 
 AFTER_THE_MAIN_THREAD = """
@@ -71,12 +76,22 @@ class FansOut(Holder):
     job = staticmethod(lambda inner, x: inner(x))
 
     def forward(self, x):
-        pool = ThreadPoolExecutor(2)  # Left open, so that a deadlock fails the test and does not hang it.
+        pool = ThreadPoolExecutor(1)  # Left open, so that a deadlock fails the test and does not hang it.
         return torch.cat(list(pool.map(lambda rows: self.job(self.inner, rows), x.chunk(2), timeout=20)))
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad])
-def test_a_layer_may_hand_its_work_to_threads(mode):
+@pytest.mark.parametrize(
+    "job",
+    [
+        FansOut.job,
+        lambda inner, x: x @ inner.state_dict()["weight"],
+        lambda inner, x: functional_call(inner, {"bias": X[0]}, x),
+    ],
+    ids=["a call", "state_dict", "functional_call"],
+)
+def test_a_layer_may_hand_its_work_to_threads(monkeypatch, mode, job):
+    monkeypatch.setattr(FansOut, "job", staticmethod(job))
     with mode(), warnings.catch_warnings(action="error"):
         assert torch.equal(offloaded(FansOut, gpu="60%")(X), plain(FansOut)(X))
 
@@ -115,15 +130,18 @@ class SlowKernel:
 
 @pytest.mark.parametrize(
     "take",
-    [lambda inner: inner.weight, lambda inner: next(inner.parameters())],
+    [lambda inner: inner.weight, lambda inner: next(inner.parameters()), lambda inner: inner._parameters.get("weight")],
 )
+@pytest.mark.parametrize("table", [dict, OrderedDict])  # Older pickles have the latter.
 @torch.no_grad()
-def test_a_weight_stays_while_another_thread_computes_with_it(take):
+def test_a_weight_stays_while_another_thread_computes_with_it(take, table):
     kernel, results = SlowKernel(), []
     with torch.library._scoped_library("tracereel_threads", "FRAGMENT") as library, ThreadPoolExecutor(1) as pool:
         library.define("read(Tensor weight) -> Tensor")
         library.impl("read", kernel, "CPU")
-        net = offloaded(Holder)
+        net = plain(Holder)
+        net[1].inner._parameters = table(net[1].inner._parameters)
+        tight(net)
 
         def start_a_probe(inner, *_):
             results.append(pool.submit(lambda: torch.ops.tracereel_threads.read(take(inner).detach())))
@@ -137,3 +155,26 @@ def test_a_weight_stays_while_another_thread_computes_with_it(take):
         net[2].inner.register_forward_hook(let_it_read)
         net(X)
     assert torch.equal(results[0].result(), plain()[1].weight.flatten())
+
+
+@pytest.mark.parametrize("own_stream", [False, True])
+def test_a_thread_on_another_stream_waits_its_turn(monkeypatch, own_stream):
+    """Nothing else would order its kernels against the copies."""
+    runtime, settled, waited = Runtime(eager_link=True), threading.Event(), []
+    monkeypatch.setattr(arrangement, "open_device", lambda *_: (DeferredGpu(runtime), ""))
+    monkeypatch.setattr(Engine, "_explain_a_long_wait", lambda _: (waited.append(True), settled.set()))
+    net = offloaded(Holder, gpu="60%")
+
+    def probe():
+        with runtime.stream(Stream(runtime) if own_stream else runtime.compute):
+            net[3].inner.weight.sum()
+        settled.set()
+
+    def start_a_probe(*_):
+        pool.submit(probe)
+        assert settled.wait(20)
+
+    net[3].inner.register_forward_hook(start_a_probe)
+    with ThreadPoolExecutor(1) as pool:
+        net(X)
+    assert bool(waited) == own_stream

@@ -1,11 +1,15 @@
 """An offloaded model under the other things that people do with a module."""
 
+import warnings
+
 import pytest
 import torch
+from torch import nn
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._pytree import tree_map
 
-from tests.offloading.nets import KINDS, ReadsItsChildren, ReturnsItsWeights, X, linear, offloaded, plain
+from tests.offloading.nets import KINDS, WIDTH, ReadsItsChildren, ReturnsItsWeights, X, linear, offloaded, plain
 from tracereel import TracereelError
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(working memory|nested tensors|is deprecated)")
@@ -46,6 +50,25 @@ def test_under_torch_compile_it_runs_as_it_does_without(compiled):
         expected = compiled(plain(ReadsItsChildren))(X)
     run = compiled(offloaded(ReadsItsChildren, gpu="50%"))
     assert all(torch.equal(run(X), expected) for _ in range(3))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad])
+def test_a_layer_may_compile_its_own_forward(mode):
+    class Compiled(nn.Linear):
+        @torch.compile(backend="aot_eager", fullgraph=True)
+        def forward(self, x):
+            return (x @ self.weight).tanh()
+
+    torch.compiler.reset()
+    net, twin = offloaded(lambda: Compiled(WIDTH, WIDTH)), plain(lambda: Compiled(WIDTH, WIDTH))
+    with mode(), warnings.catch_warnings():
+        warnings.filterwarnings("error", "Something kept")
+        torch.testing.assert_close([net(X), net(X)], [twin(X)] * 2, rtol=0, atol=0)
+
+
+def test_a_modules_parameters_are_still_a_tree():
+    shapes = [tree_map(torch.Tensor.size, net[3]._parameters) for net in (offloaded(), plain())]
+    assert shapes[0] == shapes[1]
 
 
 def trace(net, inputs):
