@@ -1,5 +1,6 @@
 """Notices writes that the engine does not see being made: to the checkpoint, and to other copies of the weights."""
 
+import threading
 import weakref
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
@@ -54,6 +55,7 @@ class Witness:
 class Changes:
     def __init__(self, files: Mapping[str, WeightsFile]) -> None:
         self.files = list(files.values())
+        self._lock = threading.RLock()  # Another thread may add a witness while a layer runs.
         self._witnesses: list[Witness] = []
         # The witnesses' own, in flat lists: they are read at each use of a weight outside forward.
         self._counters: list[torch.Tensor] = []
@@ -61,20 +63,22 @@ class Changes:
         self._storages: list[weakref.ref[torch.UntypedStorage]] = []
 
     def watch(self, *witnesses: Witness) -> None:
-        for witness in witnesses:
-            self._witnesses.append(witness)
-            self._counters += witness.counters
-            self._versions += witness.versions
-            self._storages.append(witness.storage)
+        with self._lock:
+            for witness in witnesses:
+                self._witnesses.append(witness)
+                self._counters += witness.counters
+                self._versions += witness.versions
+                self._storages.append(witness.storage)
 
     def require_none(self) -> None:
         for file in self.files:
             file.require_unchanged()
-        if list(map(_version_of, self._counters)) == self._versions and None not in map(call, self._storages):
-            return
-        complaints = [witness.complaint for witness in self._witnesses if witness.saw_a_write()]
-        needed = [witness for witness in self._witnesses if witness.storage() is not None]
-        self._witnesses, self._counters, self._versions, self._storages = [], [], [], []
-        self.watch(*needed)
+        with self._lock:
+            if list(map(_version_of, self._counters)) == self._versions and None not in map(call, self._storages):
+                return
+            complaints = [witness.complaint for witness in self._witnesses if witness.saw_a_write()]
+            needed = [witness for witness in self._witnesses if witness.storage() is not None]
+            self._witnesses, self._counters, self._versions, self._storages = [], [], [], []
+            self.watch(*needed)
         if complaints:
             raise RunError(complaints[0])

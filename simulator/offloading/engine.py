@@ -97,13 +97,17 @@ class Engine:
         wrap_method(model, "forward", self.run_step)
 
     @property
-    def runs_on_another_thread(self) -> bool:
+    def _runs_on_another_thread(self) -> bool:
         return bool(self._depth) and self._user != threading.get_ident()
+
+    def lends_without_a_turn(self, blocks: Iterable[Block]) -> bool:
+        """Whether they all belong to a layer that another thread is running."""
+        return self._runs_on_another_thread and _storages_in(self._guests.lodgings).keys() >= {*blocks}
 
     @contextmanager
     def session(self) -> Iterator[None]:
         """Whatever uses the weights does so in here. When the outermost one ends, nothing is under way."""
-        if self.runs_on_another_thread:
+        if self._runs_on_another_thread:
             self._explain_a_long_wait()
         with self._lock, without_cached_casts():
             if self._depth:
@@ -229,7 +233,7 @@ class Engine:
         names = dict.fromkeys(self._unit_of[block].name for block in blocks)
         kept = _storages_in(self.tiers.kept[name] for name in names if name in self.tiers.kept)
         group = tuple(name for name in names if name not in self.tiers.kept)
-        if self.runs_on_another_thread and self.device.is_on_the_compute_queue():
+        if self._runs_on_another_thread and self.device.is_on_the_compute_queue():
             with self._guests.lock:
                 running = self._guests.lodgings
                 if group and {*group} <= {lodging.unit.name for lodging in running}:

@@ -1,7 +1,8 @@
 """Keeps streamed weights out of torch's graphs, traced, captured or made by autograd, which would outlast them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import NoReturn
 
 import torch
@@ -46,21 +47,23 @@ def without_saving() -> AbstractContextManager[None]:
 
 def open_to_compiled_code() -> AbstractContextManager[None]:
     """A layer may call some. torch checks the first run for aliases, in a mode that takes no tensor subclass."""
-    return functorch_config.patch(check_custom_op_aliasing=False)  # type: ignore[no-any-return]
+    # The config's own `patch` leaks a context variable at each use.
+    switch = partial(setattr, functorch_config, "check_custom_op_aliasing")
+    return _turned_off(switch) if functorch_config.check_custom_op_aliasing else nullcontext()
 
 
 def without_cached_casts() -> AbstractContextManager[None]:
     """Autocast would keep a cast copy of every weight. As a decorator, it turns that on again within a call."""
-    return _with_the_cache_off() if torch.is_autocast_cache_enabled() else nullcontext()
+    return _turned_off(torch.set_autocast_cache_enabled) if torch.is_autocast_cache_enabled() else nullcontext()
 
 
 @contextmanager
-def _with_the_cache_off() -> Iterator[None]:
+def _turned_off(switch: Callable[[bool], None]) -> Iterator[None]:
     try:
-        torch.set_autocast_cache_enabled(False)
+        switch(False)
         yield
     finally:
-        torch.set_autocast_cache_enabled(True)
+        switch(True)
 
 
 def _refuse_transform(*kinds: TransformType) -> None:

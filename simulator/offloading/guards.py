@@ -132,7 +132,8 @@ def _state_with_values(engine: Engine, is_root: bool, original: Any, /, *args: A
     loaded: dict[Any, torch.Tensor] = {}
     # One session for all, since each session checks every file and every earlier copy.
     # But not for a layer's helper thread, whose turn would never come.
-    with torch.inference_mode(False), nullcontext() if engine.runs_on_another_thread else engine.session():
+    is_a_guest = engine.lends_without_a_turn(tensor._block for tensor in absent.values())
+    with torch.inference_mode(False), nullcontext() if is_a_guest else engine.session():
         for name, tensor in absent.items():
             if (key := (tensor._block, Layout.of(tensor))) not in loaded:
                 loaded[key] = tensor.loaded()

@@ -1,5 +1,6 @@
 """Wraps the methods of one module, leaving its class alone."""
 
+import copy
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -36,7 +37,14 @@ class _Wrapper(functools.partial[Any]):
     replaces: _Method | None  # what the instance itself had under that name
 
     def __reduce__(self) -> Any:
-        return (_of_the_class, (self.owner, self.method_name)) if self.replaces is None else (_itself, (self.replaces,))
+        """By a builtin, so that the pickle loads without this package."""
+        return (getattr, (self.owner, self.method_name)) if self.replaces is None else (_itself, (self.replaces,))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        """Not by `getattr`, since another method may by now stand under that name."""
+        if self.replaces is None:
+            return _of_the_class(copy.deepcopy(self.owner, memo), self.method_name)
+        return copy.deepcopy(self.replaces, memo)
 
 
 def _itself(method: _Method) -> _Method:

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 from types import MethodType
 
 import numpy as np
@@ -219,6 +220,11 @@ def test_a_copy_of_a_part_of_a_layer_is_a_plain_module(duplicate, index):
     assert torch.equal(part(X.double()), plain(Block)[index].inner.double()(X.double()))
     nn.init.zeros_(part.weight)
     assert torch.equal(net(X), plain(Block)(X))
+
+
+@pytest.mark.parametrize("index", [0, 3], ids=["on the GPU", "streamed"])
+def test_a_pickle_of_a_part_of_a_layer_names_none_of_our_code(index):
+    assert b"simulator" not in pickle.dumps(offloaded(Block, gpu="60%")[index].inner)
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -1,5 +1,6 @@
 """An offloaded model under the other things that people do with a module."""
 
+import contextvars
 import warnings
 
 import pytest
@@ -64,6 +65,13 @@ def test_a_layer_may_compile_its_own_forward(mode):
     with mode(), warnings.catch_warnings():
         warnings.filterwarnings("error", "Something kept")
         torch.testing.assert_close([net(X), net(X)], [twin(X)] * 2, rtol=0, atol=0)
+
+
+def test_calls_leave_torchs_settings_and_the_threads_context_as_they_were():
+    (net := offloaded())(X)
+    before = len(contextvars.copy_context())
+    net(X)
+    assert (len(contextvars.copy_context()), torch._functorch.config.check_custom_op_aliasing) == (before, True)
 
 
 def test_a_modules_parameters_are_still_a_tree():
