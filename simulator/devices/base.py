@@ -14,6 +14,7 @@ import torch
 Mark = Any
 Copies = Sequence[tuple[torch.Tensor, torch.Tensor]]  # (destination, source)
 LINK_THREAD = "tracereel-link"
+CPU_ALIGNMENT, GPU_ALIGNMENT = 64, 256  # bytes, that a fresh tensor's address is a multiple of
 
 
 class Device(Protocol):

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from simulator.devices.base import Copies, Mark
+from simulator.devices.base import GPU_ALIGNMENT, Copies, Mark
 from simulator.errors import InputError
 from simulator.trace.quantities import format_bytes
 
@@ -28,7 +28,7 @@ class _Mark:
 
 class CudaGpu:
     emulated = False
-    alignment = 256
+    alignment = GPU_ALIGNMENT
     link_rate: int | None = None
     timing = False
 

@@ -4,14 +4,14 @@ import time
 
 import torch
 
-from simulator.devices.base import Copies, Mark, copy_on_host
+from simulator.devices.base import CPU_ALIGNMENT, Copies, Mark, copy_on_host
 
 
 class EmulatedGpu:
     torch_device = torch.device("cpu")
     emulated = True
     description = "GPU emulated in RAM"
-    alignment = 64
+    alignment = CPU_ALIGNMENT
     timing = False
 
     def __init__(self, link_rate: int | None = None) -> None:

@@ -3,10 +3,9 @@
 import torch
 from torch.utils.dlpack import from_dlpack
 
+from simulator.devices.base import CPU_ALIGNMENT, GPU_ALIGNMENT
 from simulator.models.tensors import spanned_bytes
 from simulator.offloading.weights import Layout, raw_bytes
-
-_CPU_ALIGNMENT, _GPU_ALIGNMENT = 64, 256  # bytes, that a fresh tensor's address is a multiple of
 
 
 def own_storage(memory: torch.Tensor) -> torch.UntypedStorage:
@@ -42,6 +41,6 @@ def _strided_copy(tensor: torch.Tensor, address: int) -> torch.Tensor:
 
 
 def _aligned_as(address: int, nbytes: int, device: torch.device) -> torch.UntypedStorage:
-    lead = address % (_CPU_ALIGNMENT if device.type == "cpu" else _GPU_ALIGNMENT)
+    lead = address % (CPU_ALIGNMENT if device.type == "cpu" else GPU_ALIGNMENT)
     memory = torch.empty(lead + nbytes, dtype=torch.uint8, device=device)
     return own_storage(memory[lead:]) if lead else memory.untyped_storage()

@@ -101,8 +101,12 @@ class Engine:
         return bool(self._depth) and self._user != threading.get_ident()
 
     def lends_without_a_turn(self, blocks: Iterable[Block]) -> bool:
-        """Whether they all belong to a layer that another thread is running."""
-        return self._runs_on_another_thread and _storages_in(self._guests.lodgings).keys() >= {*blocks}
+        """Whether they all belong to a layer that another thread is running, on the same queue."""
+        return (
+            self._runs_on_another_thread
+            and self.device.is_on_the_compute_queue()
+            and _storages_in(self._guests.lodgings).keys() >= {*blocks}
+        )
 
     @contextmanager
     def session(self) -> Iterator[None]:
@@ -233,11 +237,10 @@ class Engine:
         names = dict.fromkeys(self._unit_of[block].name for block in blocks)
         kept = _storages_in(self.tiers.kept[name] for name in names if name in self.tiers.kept)
         group = tuple(name for name in names if name not in self.tiers.kept)
-        if self._runs_on_another_thread and self.device.is_on_the_compute_queue():
-            with self._guests.lock:
-                running = self._guests.lodgings
-                if group and {*group} <= {lodging.unit.name for lodging in running}:
-                    return with_weights_copied(operate(kept | _storages_in(running)), running, self.changes)
+        with self._guests.lock:
+            running = self._guests.lodgings
+            if group and self.lends_without_a_turn(block for block in blocks if block not in kept):
+                return with_weights_copied(operate(kept | _storages_in(running)), running, self.changes)
         with self.session():
             if not group:
                 return operate(kept)
