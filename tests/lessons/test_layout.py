@@ -152,12 +152,13 @@ def test_any_text_has_an_outline_on_its_line(text):
 
 
 @pytest.mark.parametrize("gpu", ["50%", "80%", "90%", "99%"])
-def test_the_gpus_limit_does_not_cut_through_the_label_of_the_excess(tmp_path, gpu):
+def test_the_label_of_the_excess_spans_its_brackets_middle_and_avoids_the_limit(tmp_path, gpu):
     with tracereel.record(tmp_path / "run.jsonl"):
         offloaded(gpu=gpu)(X)
     picture = gpu_bar(Cast(tracereel.read(tmp_path / "run.jsonl").run()))
     label, limit = picture["excess", "label"], picture["room",].right
     width = width_of(label.text, label.size, bold=True)
     left = label.x - label.align * width
-    assert not left - 10 < limit < left + width + 10
-    assert left + width <= theme.RIGHT
+    line_top = min(y for _, y in picture["limit",].points)
+    assert label.y + label.size < line_top or not left - 10 < limit < left + width + 10
+    assert left < (limit + theme.RIGHT) / 2 < left + width <= theme.RIGHT

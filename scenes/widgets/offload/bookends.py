@@ -54,19 +54,23 @@ def gpu_bar(cast: Cast) -> Picture:
     )
     picture["room",] = Box(LEFT, _GPU_TOP, width, _BAR_HEIGHT, theme.PANEL, theme.MUTED, 3, radius=10)
     if capacity is not None and capacity < size:
-        x, y = LEFT + width, _MODEL_TOP + _BAR_HEIGHT + 26
-        text = f"{format_difference(size, capacity)} too much"
-        # Where the excess is too narrow for its label, that stands before the line and not across it.
-        fits = width_of(text, Type.TITLE, bold=True) + 24 <= RIGHT - x
-        at, align = ((x + RIGHT) / 2, 0.5) if fits else (x - 20, 1)
-        picture |= {
-            ("limit",): Line(((x, _GPU_TOP), (x, _MODEL_TOP - 36)), theme.TEXT, 3, dash_offset=0, z=4),
-            ("excess",): Line(
-                ((min(x + 12, RIGHT), y - 12), (min(x + 12, RIGHT), y), (RIGHT, y), (RIGHT, y - 12)), theme.TEXT, 3
-            ),
-            ("excess", "label"): Label(text, at, y + (40 if fits else 20), Type.TITLE, align=align, bold=True),
-        }
+        picture |= _excess(LEFT + width, f"{format_difference(size, capacity)} too much")
     return picture
+
+
+def _excess(limit: float, text: str) -> Picture:
+    """Bracketed below the model, or above it where the limit's line would cut through the label."""
+    if width_of(text, Type.TITLE, bold=True) + 24 <= RIGHT - limit:
+        left, y, tips, line_top = limit + 12, _MODEL_TOP + _BAR_HEIGHT + 26, -12, _MODEL_TOP - 36
+        label = Label(text, (limit + RIGHT) / 2, y + 40, Type.TITLE, align=0.5, bold=True)
+    else:
+        left, y, tips, line_top = limit, _MODEL_TOP - 26, 12, _MODEL_TOP - 8
+        label = Label(text, RIGHT, y - 40, Type.TITLE, align=1, bold=True)
+    return {
+        ("limit",): Line(((limit, _GPU_TOP), (limit, line_top)), theme.TEXT, 3, dash_offset=0, z=4),
+        ("excess",): Line(((left, y + tips), (left, y), (RIGHT, y), (RIGHT, y + tips)), theme.TEXT, 3),
+        ("excess", "label"): label,
+    }
 
 
 def figures(cast: Cast, progress: float) -> Picture:
