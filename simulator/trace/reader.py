@@ -64,6 +64,7 @@ class Parser:
     def __init__(self, name: str) -> None:
         self.name = name
         self.header: dict[str, Any] | None = None
+        self.is_a_trace = False  # even if it is one that this version cannot read
         self.events: list[Event] = []  # in line order
         self._line = self._packed = self._unpacked = 0
         self._partial: list[bytes] = []
@@ -156,6 +157,7 @@ class Parser:
     def _checked_header(self, header: dict[str, Any]) -> dict[str, Any]:
         if header.get("format") != FORMAT:
             raise self._not_a_trace()
+        self.is_a_trace = True
         name, version, requires = self.name, header.get("version"), header.get("requires", [])
         if type(version) is not int or version < 1 or not isinstance(requires, list):
             raise self._damaged("the header needs a whole 'version' from 1 and a list in 'requires'")

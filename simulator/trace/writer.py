@@ -35,7 +35,7 @@ def _holds_something_else(path: Path) -> bool:
         if not (start := file.read(4096)):
             return False
         parser.feed(start)
-    return parser.header is None
+    return not parser.is_a_trace
 
 
 class TraceWriter:

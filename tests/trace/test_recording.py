@@ -1,4 +1,5 @@
 import getpass
+import json
 import os
 import signal
 import socket
@@ -9,7 +10,7 @@ import pytest
 
 import tracereel
 from simulator.trace.audit import audit
-from simulator.trace.events import Step, Sync
+from simulator.trace.events import FORMAT, VERSION, Step, Sync
 from tests.commands import assert_bad_input
 from tests.models import generate, ids, llama_config, save_model
 from tests.offloading.nets import X, offloaded
@@ -111,9 +112,10 @@ def test_a_file_that_is_not_a_trace_is_never_replaced(cli, tmp_path, name):
     assert path.read_bytes() == before
 
 
+@pytest.mark.parametrize("before", ["", json.dumps({"format": FORMAT, "version": VERSION + 1}) + "\n"])
 @pytest.mark.parametrize("name", ["run.txt", "run.gz"])
-def test_an_empty_file_or_a_trace_is_replaced_under_any_name(tmp_path, name):
-    (path := tmp_path / name).touch()
+def test_an_empty_file_or_a_trace_of_any_version_is_replaced_under_any_name(tmp_path, name, before):
+    (path := tmp_path / name).write_text(before)
     for passes in (1, 2):
         with tracereel.record(path):
             net = offloaded()
