@@ -5,11 +5,12 @@ A meta tensor would not do: beside a real input, some kernels return garbage for
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from simulator.errors import InputError
 from simulator.models.tensors import written_by
 from simulator.offloading.copying import copy_of, copy_of_storage
 from simulator.offloading.dispatch_state import as_for_plain_tensors
@@ -26,8 +27,15 @@ class Placeholder(Watched, torch.Tensor):
     _block: Block
     _lender: Lender
 
-    @staticmethod
-    def __new__(
+    def __new__(cls, *_: Any, **__: Any) -> Self:
+        """Libraries that move or cast a weight make its successor by `type(weight)(values)`."""
+        raise InputError(
+            "An offloaded weight cannot be rebuilt from its class, as Accelerate does to move one. Use either its "
+            "offload or this one on a model, not both. To replace a weight, assign an nn.Parameter."
+        )
+
+    @classmethod
+    def laid_out(
         cls, name: str, block: Block, lender: Lender, layout: Layout, device: torch.device, requires_grad: bool = False
     ) -> "Placeholder":
         placeholder: Placeholder = torch.Tensor._make_wrapper_subclass(
@@ -44,7 +52,7 @@ class Placeholder(Watched, torch.Tensor):
 
     @classmethod
     def of(cls, weight: Weight, block: Block, lender: Lender, device: torch.device) -> torch.Tensor:
-        placeholder = cls(weight.name, block, lender, weight.layout, device, weight.requires_grad)
+        placeholder = cls.laid_out(weight.name, block, lender, weight.layout, device, weight.requires_grad)
         placeholder._is_param = weight.is_parameter
         return dressed(placeholder, weight)
 
@@ -99,7 +107,7 @@ class Placeholder(Watched, torch.Tensor):
 
     def _with_layout(self, like: torch.Tensor) -> torch.Tensor:
         if not like.is_conj() and not like.is_neg():
-            return Placeholder(self.offloaded_name, self._block, self._lender, Layout.of(like), self.device)
+            return self.laid_out(self.offloaded_name, self._block, self._lender, Layout.of(like), self.device)
         # torch picks kernels by these marks, and misreads them on a tensor subclass. So they go on a plain copy.
         copy = Layout.of(like).on(self._lender([self._block], lambda storages: copy_of_storage(storages[self._block])))
         torch._C._set_conj(copy, like.is_conj())

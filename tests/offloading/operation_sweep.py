@@ -44,7 +44,7 @@ def could_be_a_weight(leaf):
 
 
 def placeholder_for(leaf):
-    placeholder = Placeholder("weight", Block(leaf), lend, Layout.of(leaf), leaf.device, leaf.requires_grad)
+    placeholder = Placeholder.laid_out("weight", Block(leaf), lend, Layout.of(leaf), leaf.device, leaf.requires_grad)
     return placeholder.conj() if leaf.is_conj() else placeholder
 
 

@@ -8,6 +8,7 @@ from types import MethodType
 import numpy as np
 import pytest
 import torch
+from accelerate import cpu_offload
 from accelerate.hooks import ModelHook, add_hook_to_module
 from safetensors.torch import save
 from torch import nn
@@ -356,3 +357,11 @@ def test_other_tensor_subclasses_still_take_data():
     with FakeTensorMode():
         (fake := torch.ones(2)).data = torch.ones(3)
     assert fake.shape == (3,)
+
+
+@pytest.mark.parametrize("gpu", ["30%", "80%"])
+def test_accelerates_offload_on_top_is_refused_and_the_model_still_runs(gpu):
+    net = offloaded(gpu=gpu)
+    with pytest.raises(TracereelError, match="as Accelerate does"):
+        cpu_offload(net, torch.device("cpu"))
+    assert torch.equal(net(X), plain()(X))
