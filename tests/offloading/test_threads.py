@@ -7,6 +7,7 @@ import threading
 import warnings
 from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from torch import nn
 from torch.func import functional_call
 
 from simulator.offloading import arrangement
+from simulator.offloading.copying import copy_of_storage
 from simulator.offloading.engine import Engine
 from tests.offloading.deferred_cuda import DeferredGpu, Runtime, Stream
 from tests.offloading.nets import WIDTH, X, linear, offloaded, plain, tight
@@ -127,6 +129,13 @@ class SlowKernel:
         self.may_read.wait(0.2)
         return torch.frombuffer(memory, dtype=torch.float32).clone()
 
+    @contextmanager
+    def as_an_operation(self):
+        with torch.library._scoped_library("tracereel_threads", "FRAGMENT") as library:
+            library.define("read(Tensor weight) -> Tensor")
+            library.impl("read", self, "CPU")
+            yield torch.ops.tracereel_threads.read
+
 
 @pytest.mark.parametrize(
     "take",
@@ -136,15 +145,13 @@ class SlowKernel:
 @torch.no_grad()
 def test_a_weight_stays_while_another_thread_computes_with_it(take, table):
     kernel, results = SlowKernel(), []
-    with torch.library._scoped_library("tracereel_threads", "FRAGMENT") as library, ThreadPoolExecutor(1) as pool:
-        library.define("read(Tensor weight) -> Tensor")
-        library.impl("read", kernel, "CPU")
+    with kernel.as_an_operation() as read, ThreadPoolExecutor(1) as pool:
         net = plain(Holder)
         net[1].inner._parameters = table(net[1].inner._parameters)
         tight(net)
 
         def start_a_probe(inner, *_):
-            results.append(pool.submit(lambda: torch.ops.tracereel_threads.read(take(inner).detach())))
+            results.append(pool.submit(lambda: read(take(inner).detach())))
             assert kernel.has_begun.wait(20)
 
         def let_it_read(*_):
@@ -178,3 +185,30 @@ def test_a_thread_on_another_stream_waits_its_turn(monkeypatch, own_stream):
     with ThreadPoolExecutor(1) as pool:
         net(X)
     assert bool(waited) == own_stream
+
+
+@torch.no_grad()
+def test_a_weight_is_not_set_aside_while_another_thread_computes_with_it(monkeypatch):
+    """The running layer gives up its memory for a moment when it borrows a weight for which there is no room."""
+    kernel, results = SlowKernel(), []
+
+    def let_it_read_then_copy(storage):
+        kernel.may_read.set()
+        wait(results)
+        return copy_of_storage(storage)
+
+    monkeypatch.setattr("simulator.offloading.engine.copy_of_storage", let_it_read_then_copy)
+    with kernel.as_an_operation() as read, ThreadPoolExecutor(1) as pool:
+        net = offloaded(Holder)
+
+        def borrow(*_):
+            net[2].inner.weight.sum()
+
+        def start_a_probe(*_, **__):
+            results.append(pool.submit(lambda: read(net[1].inner.weight.detach())))
+            assert kernel.has_begun.wait(20)
+
+        monkeypatch.setattr(warnings, "warn", start_a_probe)  # It is the last call before the memory is given up.
+        net[1].inner.register_forward_hook(borrow)
+        net(X)
+    assert torch.equal(results[0].result(), plain()[1].weight.flatten())
