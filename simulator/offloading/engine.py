@@ -5,7 +5,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
@@ -35,18 +35,12 @@ from simulator.offloading.tiers import Tiers
 from simulator.offloading.units import Layer, Structure
 from simulator.offloading.watched import RAISE_THE_BUDGET
 from simulator.offloading.weights import Block
-from simulator.offloading.wrapping import wrap_method
+from simulator.offloading.wrapping import uncompiled, wrap_method
 from simulator.progress import Progress
 from simulator.trace import events
 
 Storages = Mapping[Block, torch.UntypedStorage]
 _PATIENCE = 30.0  # seconds
-_Method = TypeVar("_Method", bound=Callable[..., Any])
-
-
-def _uncompiled(method: _Method) -> _Method:
-    """A compiled graph would hold on to weights whose memory the next layer overwrites."""
-    return torch.compiler.disable(method)  # type: ignore[no-any-return]
 
 
 def _storages_in(lodgings: Iterable[Lodging]) -> dict[Block, torch.UntypedStorage]:
@@ -101,11 +95,12 @@ class Engine:
         return bool(self._depth) and self._user != threading.get_ident()
 
     def lends_without_a_turn(self, blocks: Iterable[Block]) -> bool:
-        """Whether they all belong to a layer that another thread is running, on the same queue."""
+        """Whether those that this engine streams all belong to a layer that another thread runs, on the same queue."""
+        units = {self._unit_of[block].name for block in blocks if block in self._unit_of}
         return (
             self._runs_on_another_thread
             and self.device.is_on_the_compute_queue()
-            and _storages_in(self._guests.lodgings).keys() >= {*blocks}
+            and units - self.tiers.kept.keys() <= {lodging.unit.name for lodging in self._guests.lodgings}
         )
 
     @contextmanager
@@ -152,7 +147,6 @@ class Engine:
             self._in_step, self._step_start = True, self._mark()
             self.passes_to_come = max(0, self.passes_to_come - 1)
 
-    @_uncompiled
     def run_step(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with self.session(), without_saving():
             if self.in_forward:
@@ -183,7 +177,6 @@ class Engine:
 
         return tuple(map(moved, args)), {name: moved(value) for name, value in kwargs.items()}
 
-    @_uncompiled
     def run_layer(self, layer: Layer, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with self.session(), without_saving():
             if self._generating and not self._in_step and layer.units[0].name in self.structure.encoding:
@@ -231,16 +224,18 @@ class Engine:
         units = [unit.name for unit in layer.units]
         self.journal.note(events.Compute, start, self.device.mark(), module=layer.name, units=units, tier=GPU)
 
-    @_uncompiled
+    @uncompiled
     def _lend(self, blocks: Sequence[Block], operate: Callable[[Storages], Any]) -> Any:
         """For a weight that is used outside its own layer's forward."""
         names = dict.fromkeys(self._unit_of[block].name for block in blocks)
         kept = _storages_in(self.tiers.kept[name] for name in names if name in self.tiers.kept)
         group = tuple(name for name in names if name not in self.tiers.kept)
-        with self._guests.lock:
-            running = self._guests.lodgings
-            if group and self.lends_without_a_turn(block for block in blocks if block not in kept):
-                return with_weights_copied(operate(kept | _storages_in(running)), running, self.changes)
+        # The running thread stays clear of the lock: a guest may hold it, and be waiting for that thread elsewhere.
+        if group and self._runs_on_another_thread:
+            with self._guests.lock:
+                if self.lends_without_a_turn(blocks):
+                    running = self._guests.lodgings  # Read after the check, since the lock lets layers join.
+                    return with_weights_copied(operate(kept | _storages_in(running)), running, self.changes)
         with self.session():
             if not group:
                 return operate(kept)

@@ -2,10 +2,19 @@
 
 import copy
 import functools
+import operator
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
+
+import torch
 
 _Method = Callable[..., Any]
+_Function = TypeVar("_Function", bound=_Method)
+
+
+def uncompiled(function: _Function) -> _Function:
+    """A compiled graph would hold on to weights whose memory the next layer overwrites."""
+    return torch.compiler.disable(function)  # type: ignore[no-any-return]
 
 
 def wrap_method(instance: object, name: str, around: _Method) -> None:
@@ -14,7 +23,8 @@ def wrap_method(instance: object, name: str, around: _Method) -> None:
     A deep copy or a pickle of the instance has the method as it was.
     """
     own = vars(instance).get(name)
-    wrapper = _Wrapper(around, own or functools.partial(_call_the_class, instance, name))
+    # Dynamo would also look the class's method up by its name, find the wrapper, and recurse.
+    wrapper = _Wrapper(uncompiled(around), own or functools.partial(_call_the_class, instance, name))
     functools.update_wrapper(wrapper, getattr(instance, name))
     wrapper.owner, wrapper.method_name, wrapper.replaces = instance, name, own
     setattr(instance, name, wrapper)
@@ -38,17 +48,15 @@ class _Wrapper(functools.partial[Any]):
 
     def __reduce__(self) -> Any:
         """By a builtin, so that the pickle loads without this package."""
-        return (getattr, (self.owner, self.method_name)) if self.replaces is None else (_itself, (self.replaces,))
+        if self.replaces is None:
+            return getattr, (self.owner, self.method_name)
+        return operator.getitem, ([self.replaces], 0)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         """Not by `getattr`, since another method may by now stand under that name."""
         if self.replaces is None:
             return _of_the_class(copy.deepcopy(self.owner, memo), self.method_name)
         return copy.deepcopy(self.replaces, memo)
-
-
-def _itself(method: _Method) -> _Method:
-    return method
 
 
 def _call_the_class(instance: object, name: str, /, *args: Any, **kwargs: Any) -> Any:

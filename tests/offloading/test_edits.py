@@ -225,7 +225,11 @@ def test_a_copy_of_a_part_of_a_layer_is_a_plain_module(duplicate, index):
 
 @pytest.mark.parametrize("index", [0, 3], ids=["on the GPU", "streamed"])
 def test_a_pickle_of_a_part_of_a_layer_names_none_of_our_code(index):
-    assert b"simulator" not in pickle.dumps(offloaded(Block, gpu="60%")[index].inner)
+    part = (net := plain(Block))[index].inner
+    part.load_state_dict = len  # One method is the instance's own, and the others are its class's.
+    tracereel.offload(net, gpu="60%", device="cpu")
+    assert b"simulator" not in (pickled := pickle.dumps(part))
+    assert pickle.loads(pickled).load_state_dict is len
 
 
 @pytest.mark.parametrize("kind", KINDS)

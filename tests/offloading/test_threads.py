@@ -110,6 +110,58 @@ def test_a_layer_may_hand_an_rnn_to_a_thread():
     assert torch.equal(offloaded(Recurrent, gpu="60%")(X), plain(Recurrent)(X))
 
 
+def test_a_layers_thread_may_read_the_state_of_another_offloaded_model_within_it():
+    net = offloaded(FansOut, gpu="60%")
+    net[3].inner.other = offloaded()[2]
+    net[3].job = lambda inner, x: inner.state_dict()["other.weight"]
+    assert torch.equal(net(X), plain()[2].weight.repeat(2, 1))
+
+
+@torch.no_grad()
+def test_a_layer_may_borrow_a_weight_while_its_thread_computes():
+    """The thread might be waiting for this one, as for a turn on another model, so the layer must not wait for it."""
+    kernel, net, waited = SlowKernel(patience=20), offloaded(Holder, gpu="70%", policy="lru"), []
+
+    def start_a_probe_and_borrow(inner, *_):
+        probe = pool.submit(lambda: read(inner.weight.detach()))
+        assert kernel.has_begun.wait(20)
+        net[2].inner.weight.sum()
+        waited.append(kernel.gave_up)
+        kernel.may_read.set()
+        probe.result()
+
+    net[1].inner.register_forward_hook(start_a_probe_and_borrow)
+    with kernel.as_an_operation() as read, ThreadPoolExecutor(1) as pool:
+        net(X)
+    assert waited == [False]
+
+
+@torch.no_grad()
+def test_a_layer_may_begin_just_as_another_thread_asks_for_its_weight(monkeypatch):
+    net, results, check = offloaded(Holder, gpu="60%"), [], Engine.lends_without_a_turn
+    asks, has_begun = threading.Event(), threading.Event()
+
+    def check_once_it_has_begun(*args):
+        asks.set()
+        assert has_begun.wait(20)
+        return check(*args)
+
+    def start_a_probe(*_):
+        results.append(pool.submit(lambda: net[3].inner.weight.clone()))
+        assert asks.wait(20)
+
+    def let_it_check(*_):
+        has_begun.set()
+        wait(results, timeout=20)
+
+    monkeypatch.setattr(Engine, "lends_without_a_turn", check_once_it_has_begun)
+    net[3].register_forward_pre_hook(start_a_probe)
+    net[3].inner.register_forward_pre_hook(let_it_check)
+    with ThreadPoolExecutor(1) as pool:
+        net(X)
+    assert torch.equal(results[0].result(), plain()[3].weight)
+
+
 def test_a_write_by_a_layers_thread_is_refused():
     net = offloaded(FansOut, gpu="60%")
     net[3].job = lambda inner, x: inner.weight.data.zero_()
@@ -120,13 +172,14 @@ def test_a_write_by_a_layers_thread_is_refused():
 class SlowKernel:
     """It is given a weight's address, and reads from it only once the next layer has begun, if that may."""
 
-    def __init__(self):
+    def __init__(self, patience=0.2):
         self.has_begun, self.may_read = threading.Event(), threading.Event()
+        self.patience, self.gave_up = patience, False
 
     def __call__(self, weight):
         memory = (ctypes.c_float * weight.numel()).from_address(weight.data_ptr())
         self.has_begun.set()
-        self.may_read.wait(0.2)
+        self.gave_up = not self.may_read.wait(self.patience)
         return torch.frombuffer(memory, dtype=torch.float32).clone()
 
     @contextmanager

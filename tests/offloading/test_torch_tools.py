@@ -10,6 +10,8 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_map
 
+import tracereel
+from tests.models import ids
 from tests.offloading.nets import KINDS, WIDTH, ReadsItsChildren, ReturnsItsWeights, X, linear, offloaded, plain
 from tracereel import TracereelError
 
@@ -51,6 +53,20 @@ def test_under_torch_compile_it_runs_as_it_does_without(compiled):
         expected = compiled(plain(ReadsItsChildren))(X)
     run = compiled(offloaded(ReadsItsChildren, gpu="50%"))
     assert all(torch.equal(run(X), expected) for _ in range(3))
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda model: model.generate(ids(), max_new_tokens=3, do_sample=False),
+        lambda model: torch.cat([tensor.flatten() for tensor in model.state_dict().values()]),
+        lambda model: torch.tensor(len(model.load_state_dict({}, strict=False).missing_keys)),
+    ],
+    ids=["generate", "state_dict", "load_state_dict"],
+)
+def test_compiled_code_may_call_its_other_methods(use):
+    model = tracereel.load("toy", gpu="50%", device="cpu")
+    assert torch.equal(torch.compile(use, backend="eager")(model), use(model))
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad])
