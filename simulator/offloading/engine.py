@@ -23,6 +23,7 @@ from simulator.offloading.graphs import (
     open_to_compiled_code,
     refuse_capture,
     require_plain_copies,
+    uncompiled,
     without_cached_casts,
     without_saving,
 )
@@ -35,7 +36,7 @@ from simulator.offloading.tiers import Tiers
 from simulator.offloading.units import Layer, Structure
 from simulator.offloading.watched import RAISE_THE_BUDGET
 from simulator.offloading.weights import Block
-from simulator.offloading.wrapping import uncompiled, wrap_method
+from simulator.offloading.wrapping import wrap_method
 from simulator.progress import Progress
 from simulator.trace import events
 
@@ -147,6 +148,7 @@ class Engine:
             self._in_step, self._step_start = True, self._mark()
             self.passes_to_come = max(0, self.passes_to_come - 1)
 
+    @uncompiled
     def run_step(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with self.session(), without_saving():
             if self.in_forward:
@@ -177,6 +179,7 @@ class Engine:
 
         return tuple(map(moved, args)), {name: moved(value) for name, value in kwargs.items()}
 
+    @uncompiled
     def run_layer(self, layer: Layer, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with self.session(), without_saving():
             if self._generating and not self._in_step and layer.units[0].name in self.structure.encoding:

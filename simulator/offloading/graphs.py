@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch._C._functorch import TransformType, get_interpreter_stack
@@ -12,12 +12,21 @@ from torch._functorch import config as functorch_config
 from simulator.errors import InputError
 from simulator.offloading.watched import refuse_backward
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_NO_GRAPH = (
+    "An offloaded model cannot be scripted, traced or exported: a graph needs all its weights at once. "
+    "Use the plain model for that."
+)
+
+
+def uncompiled(function: _Function) -> _Function:
+    """A compiled graph would hold on to weights whose memory the next layer overwrites."""
+    # torch quotes the reason where it may not break the graph: under `fullgraph`, and in a strict export.
+    return torch.compiler.disable(function, reason=_NO_GRAPH)  # type: ignore[no-any-return]
+
 
 def refuse_tracing() -> NoReturn:
-    raise InputError(
-        "An offloaded model cannot be scripted, traced or exported: a graph needs all its weights at once. "
-        "Use the plain model for that."
-    )
+    raise InputError(_NO_GRAPH)
 
 
 def refuse_capture(device: torch.device) -> None:

@@ -14,6 +14,7 @@ from simulator.models.tensors import in_place_of, saved_by_name
 from simulator.offloading.changes import Witness
 from simulator.offloading.cloning import allow_only_deep_copies, refuse_copies
 from simulator.offloading.engine import Engine
+from simulator.offloading.graphs import uncompiled
 from simulator.offloading.placeholder import Placeholder
 from simulator.offloading.watched import RAISE_THE_BUDGET
 from simulator.offloading.weights import Layout
@@ -79,6 +80,7 @@ def _dim_order(tensor: torch.Tensor) -> tuple[int, ...]:
     return tensor.dim_order() if tensor.ndim in (4, 5) else (0,)
 
 
+@uncompiled
 def _load_whole_unless_streamed(module: nn.Module, original: Any, /, *args: Any, **kwargs: Any) -> Any:
     """An override may load part by part, or by hand, so this is asked before it runs."""
     state = args[0] if args else next((each for each in kwargs.values() if isinstance(each, Mapping)), None)
@@ -127,8 +129,14 @@ def _state_with_values(engine: Engine, is_root: bool, original: Any, /, *args: A
         for name, tensor in state.items()
         if isinstance(tensor, Placeholder) and not getattr(tensor, "_is_param", False)
     }
-    if not absent:
-        return state
+    if absent:  # Otherwise a layer's compiled code keeps its graph whole.
+        state.update(_values_of(engine, absent))
+    return state
+
+
+@uncompiled
+def _values_of(engine: Engine, absent: Mapping[str, Placeholder]) -> dict[str, torch.Tensor]:
+    values = {}
     loaded: dict[Any, torch.Tensor] = {}
     # One session for all, since each session checks every file and every earlier copy.
     # But not for a layer's helper thread, whose turn would never come.
@@ -142,5 +150,5 @@ def _state_with_values(engine: Engine, is_root: bool, original: Any, /, *args: A
                     f"holds only a copy of it. The weight keeps its value. Edit a clone instead. {RAISE_THE_BUDGET}"
                 )
                 engine.changes.watch(Witness([loaded[key]], complaint))
-            state[name] = loaded[key]
-    return state
+            values[name] = loaded[key]
+    return values

@@ -25,6 +25,7 @@ from simulator.devices.journal import Journal
 from simulator.models.transformers_adapter import quiet_transformers
 from simulator.offloading.cloning import allow_only_deep_copies
 from simulator.offloading.engine import Engine
+from simulator.offloading.graphs import uncompiled
 from simulator.offloading.wrapping import wrap_method
 from simulator.trace import events
 
@@ -103,6 +104,7 @@ class _Speller:
 def follow_generation(model: PreTrainedModel, engine: Engine, folder: Path) -> None:
     journal = engine.journal
 
+    @uncompiled
     def generate(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with engine.session(), ExitStack() as stack:
             if engine.in_forward:  # The whole text is then part of that one pass.

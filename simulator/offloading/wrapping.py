@@ -4,17 +4,10 @@ import copy
 import functools
 import operator
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
-
-import torch
+from types import FunctionType
+from typing import Any
 
 _Method = Callable[..., Any]
-_Function = TypeVar("_Function", bound=_Method)
-
-
-def uncompiled(function: _Function) -> _Function:
-    """A compiled graph would hold on to weights whose memory the next layer overwrites."""
-    return torch.compiler.disable(function)  # type: ignore[no-any-return]
 
 
 def wrap_method(instance: object, name: str, around: _Method) -> None:
@@ -23,9 +16,14 @@ def wrap_method(instance: object, name: str, around: _Method) -> None:
     A deep copy or a pickle of the instance has the method as it was.
     """
     own = vars(instance).get(name)
-    # Dynamo would also look the class's method up by its name, find the wrapper, and recurse.
-    wrapper = _Wrapper(uncompiled(around), own or functools.partial(_call_the_class, instance, name))
-    functools.update_wrapper(wrapper, getattr(instance, name))
+    method = own or functools.partial(_call_the_class, instance, name)
+
+    def routed(*args: Any, **kwargs: Any) -> Any:
+        return around(method, *args, **kwargs)
+
+    # Dynamo reads a partial's signature from its function alone, and `generate` would then leave out `position_ids`.
+    vars(routed)["__wrapped__"] = getattr(instance, name)
+    functools.update_wrapper(wrapper := _Wrapper(routed), getattr(instance, name))
     wrapper.owner, wrapper.method_name, wrapper.replaces = instance, name, own
     setattr(instance, name, wrapper)
 
@@ -61,10 +59,16 @@ class _Wrapper(functools.partial[Any]):
 
 def _call_the_class(instance: object, name: str, /, *args: Any, **kwargs: Any) -> Any:
     """Looked up at each call, since the class may be patched or swapped later."""
+    # Dynamo would look a bound method up again by its name, find the wrapper, and recurse.
+    if isinstance(method := _declared(instance, name), FunctionType):
+        return method(instance, *args, **kwargs)
     return _of_the_class(instance, name)(*args, **kwargs)
 
 
+def _declared(instance: object, name: str) -> Any:
+    return next(vars(base)[name] for base in type(instance).__mro__ if name in vars(base))
+
+
 def _of_the_class(instance: object, name: str) -> Any:
-    kind = type(instance)
-    method = next(vars(base)[name] for base in kind.__mro__ if name in vars(base))
-    return method.__get__(instance, kind) if hasattr(method, "__get__") else method
+    method = _declared(instance, name)
+    return method.__get__(instance, type(instance)) if hasattr(method, "__get__") else method

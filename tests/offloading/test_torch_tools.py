@@ -9,10 +9,11 @@ from torch import nn
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_map
+from transformers import GPT2Config, GPT2LMHeadModel
 
 import tracereel
 from tests.models import ids
-from tests.offloading.nets import KINDS, WIDTH, ReadsItsChildren, ReturnsItsWeights, X, linear, offloaded, plain
+from tests.offloading.nets import KINDS, WIDTH, ReadsItsChildren, ReturnsItsWeights, X, linear, offloaded, plain, tight
 from tracereel import TracereelError
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(working memory|nested tensors|is deprecated)")
@@ -67,6 +68,52 @@ def test_under_torch_compile_it_runs_as_it_does_without(compiled):
 def test_compiled_code_may_call_its_other_methods(use):
     model = tracereel.load("toy", gpu="50%", device="cpu")
     assert torch.equal(torch.compile(use, backend="eager")(model), use(model))
+
+
+def test_generate_may_be_compiled_before_offloading():
+    """It passes on the positions of a padded batch only if it finds them in forward's signature."""
+
+    def logits(prepare):
+        torch.compiler.reset()
+        torch.manual_seed(0)
+        model = GPT2LMHeadModel(GPT2Config(n_layer=2, n_embd=16, n_head=2, vocab_size=32, eos_token_id=0)).eval()
+        model.generate = torch.compile(model.generate, backend="eager")
+        prompt = torch.tensor([[0, 0, 5], [3, 4, 5]])
+        options = {"max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True}
+        return prepare(model).generate(prompt, attention_mask=prompt.sign(), **options).logits
+
+    torch.testing.assert_close(logits(tight), logits(lambda model: model), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [lambda inner, x: inner.to(x.device)(x), lambda inner, x: x @ inner.state_dict()["weight"]],
+    ids=["to", "state"],
+)
+@torch.no_grad()
+def test_a_guarded_method_leaves_a_layers_own_graph_whole(use):
+    class Compiled(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = linear()
+
+        @torch.compile(backend="eager", fullgraph=True)
+        def forward(self, x):
+            return use(self.inner, x)
+
+    torch.compiler.reset()
+    assert torch.equal(offloaded(Compiled, gpu="60%")(X), plain(Compiled)(X))
+
+
+@pytest.mark.parametrize(
+    "capture",
+    [lambda net: torch.compile(net, fullgraph=True)(X), lambda net: torch.export.export(net, (X,), strict=True)],
+    ids=["fullgraph", "strict export"],
+)
+def test_torchs_error_for_a_single_graph_gives_the_cause(capture):
+    torch.compiler.reset()
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="a graph needs all its weights at once"):
+        capture(offloaded())
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad])
