@@ -1,12 +1,14 @@
 """Keeps streamed weights out of torch's graphs, traced, captured or made by autograd, which would outlast them."""
 
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch._C._functorch import TransformType, get_interpreter_stack
+from torch._dynamo.utils import counters
 from torch._functorch import config as functorch_config
 
 from simulator.errors import InputError
@@ -59,6 +61,17 @@ def open_to_compiled_code() -> AbstractContextManager[None]:
     # The config's own `patch` leaks a context variable at each use.
     switch = partial(setattr, functorch_config, "check_custom_op_aliasing")
     return _turned_off(switch) if functorch_config.check_custom_op_aliasing else nullcontext()
+
+
+def collect_the_compilers_garbage() -> None:
+    """Compiling leaves cycles that hold weights. A collection is slow, so there is none unless a graph is new."""
+    if graphs := counters["stats"]["unique_graphs"]:
+        _collect_once_for(graphs)
+
+
+@lru_cache(maxsize=1)
+def _collect_once_for(graphs: int) -> None:
+    gc.collect()
 
 
 def without_cached_casts() -> AbstractContextManager[None]:

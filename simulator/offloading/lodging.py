@@ -13,6 +13,7 @@ from torch import nn
 from simulator.devices.base import Copies
 from simulator.errors import RunError
 from simulator.offloading.copying import copy_of, copy_of_storage, own_storage
+from simulator.offloading.graphs import collect_the_compilers_garbage
 from simulator.offloading.units import Unit
 from simulator.offloading.watched import RAISE_THE_BUDGET, WatchedBuffer, WatchedParameter, dressed, refuse_backward
 from simulator.offloading.weights import Block, Weight, raw_bytes
@@ -101,6 +102,8 @@ class Lodging:
         views, references, saved = self._views(), self._references(), self._newly_in_graphs()
         if views == self._own_views and references == self._own_references and not saved:
             return
+        collect_the_compilers_garbage()
+        views, references = self._views(), self._references()
         held = saved | {
             weight
             for weight, now, own in zip(self.unit.weights, references, self._own_references, strict=True)

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map
 from transformers import GPT2Config, GPT2LMHeadModel
 
 import tracereel
+from simulator.trace.reader import without_collection
 from tests.models import ids
 from tests.offloading.nets import KINDS, WIDTH, ReadsItsChildren, ReturnsItsWeights, X, linear, offloaded, plain, tight
 from tracereel import TracereelError
@@ -102,7 +103,11 @@ def test_a_guarded_method_leaves_a_layers_own_graph_whole(use):
             return use(self.inner, x)
 
     torch.compiler.reset()
-    assert torch.equal(offloaded(Compiled, gpu="60%")(X), plain(Compiled)(X))
+    try:
+        expected = plain(Compiled)(X)
+    except torch._dynamo.exc.Unsupported:
+        pytest.skip("this torch breaks the graph in a plain model too")
+    assert torch.equal(offloaded(Compiled, gpu="60%")(X), expected)
 
 
 @pytest.mark.parametrize(
@@ -125,7 +130,13 @@ def test_a_layer_may_compile_its_own_forward(mode):
 
     torch.compiler.reset()
     net, twin = offloaded(lambda: Compiled(WIDTH, WIDTH)), plain(lambda: Compiled(WIDTH, WIDTH))
-    with mode(), warnings.catch_warnings():
+    # Dynamo's garbage holds the unused bias, and whether its own collection frees that depends on earlier tests.
+    with (
+        mode(),
+        warnings.catch_warnings(),
+        without_collection(),
+        torch._dynamo.config.patch(run_gc_after_compile=False),
+    ):
         warnings.filterwarnings("error", "Something kept")
         torch.testing.assert_close([net(X), net(X)], [twin(X)] * 2, rtol=0, atol=0)
 
