@@ -71,6 +71,18 @@ def test_compiled_code_may_call_its_other_methods(use):
     assert torch.equal(torch.compile(use, backend="eager")(model), use(model))
 
 
+@torch._dynamo.config.patch(recompile_limit=2, fail_on_recompile_limit_hit=True)
+def test_the_wrappers_do_not_use_up_the_recompile_limit():
+    def build():
+        torch.manual_seed(0)
+        return nn.Sequential(linear(), nn.LayerNorm(WIDTH), nn.PReLU(), nn.BatchNorm1d(WIDTH), linear()).eval()
+
+    torch.compiler.reset()
+    net = build()
+    net.forward = torch.compile(net.forward, backend="eager")
+    assert torch.equal(tight(net)(X), build()(X))
+
+
 def test_generate_may_be_compiled_before_offloading():
     """It passes on the positions of a padded batch only if it finds them in forward's signature."""
 
