@@ -7,8 +7,6 @@ from collections.abc import Callable, Mapping
 from types import FunctionType
 from typing import Any
 
-from torch._dynamo.eval_frame import skip_code
-
 _Method = Callable[..., Any]
 
 
@@ -23,9 +21,7 @@ def wrap_method(instance: object, name: str, around: _Method) -> None:
     def routed(*args: Any, **kwargs: Any) -> Any:
         return around(method, *args, **kwargs)
 
-    # All wrappers share this code, so as frames of their own they would use up Dynamo's `recompile_limit`.
-    skip_code(routed.__code__)
-    skip_code(_call_the_class.__code__)
+    routed.__code__ = routed.__code__.replace()  # Its own copy, or all wrappers would share one `recompile_limit`.
     # Dynamo reads a partial's signature from its function alone, and `generate` would then leave out `position_ids`.
     vars(routed)["__wrapped__"] = getattr(instance, name)
     functools.update_wrapper(wrapper := _Wrapper(routed), getattr(instance, name))
