@@ -11,6 +11,7 @@ import torch
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 import simulator.offloading.engine  # noqa: F401 (it registers the intercepts)
+from simulator.devices.base import GPU_ALIGNMENT
 from simulator.errors import RunError
 from simulator.offloading.placeholder import Placeholder
 from simulator.offloading.weights import Layout
@@ -32,7 +33,7 @@ def entered(mode, device):
 class Block:
     def __init__(self, tensor):
         self.storage = tensor.untyped_storage()
-        self.nbytes, self.lead = self.storage.nbytes(), self.storage.data_ptr() % 256
+        self.nbytes, self.lead = self.storage.nbytes(), self.storage.data_ptr() % GPU_ALIGNMENT
 
 
 def lend(blocks, operate):
