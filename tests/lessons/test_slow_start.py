@@ -78,6 +78,15 @@ def test_a_lead_that_the_later_passes_do_not_keep_is_put_down_to_the_first(tmp_p
     assert (answer.shot.focus is None) == only_at_first
 
 
+@pytest.mark.parametrize(("other", "only_at_first"), [((40, 40), True), ((0, 0), True), ((700, 200), False)])
+def test_such_a_lead_is_never_announced_without_its_cause(tmp_path, other, only_at_first):
+    runs = [timed_passes(tmp_path, extra, emulated=True).run() for extra in ((300, 0), other)]
+    captions = [beat.caption for beat in OffloadsStage(*runs).storyboard.beats]
+    claims = [caption for caption in captions if "as fast" in caption or "is the faster" in caption]
+    assert {"the first token" in claim for claim in claims} == {only_at_first}
+    assert any("On a real GPU" in caption for caption in captions) != only_at_first
+
+
 def test_the_last_word_takes_its_reason_from_the_later_passes(tmp_path):
     cold, warm = timed_passes(tmp_path, (600, 0), (30, 30)).run(), timed_passes(tmp_path).run()
     comparison = Comparison(cold, warm)

@@ -62,7 +62,7 @@ def read(folder, changes=None, header=None):
     return tracereel.read(write(folder, text(changes, header)))
 
 
-def timed_passes(folder, extra_compute=(0, 0), extra_waiting=(0, 0)):
+def timed_passes(folder, extra_compute=(0, 0), extra_waiting=(0, 0), emulated=False):
     """Each pass takes 50 ns, of which it computes for 15 and waits for 20, plus its extras."""
     one, changes, start = events(), dict.fromkeys((*PASS, "end")), 0
     for index, (compute, waiting) in enumerate(zip(extra_compute, extra_waiting, strict=True)):
@@ -75,4 +75,4 @@ def timed_passes(folder, extra_compute=(0, 0), extra_waiting=(0, 0)):
             changes[f"{name} {index}"] = event | ({"index": index} if name == "step" else {})
         start += 100 + compute + waiting
     changes["over"] = one["end"] | {"t": 170 + start}
-    return read(folder, changes)
+    return read(folder, changes | {"gpu": {"emulated": emulated}})

@@ -135,7 +135,11 @@ def _one_pass(comparison: Comparison, casts: list[Cast]) -> list[Beat[Shot]]:
     if not any(waits):
         lines = [f"In this {noun}, neither waited for weights."]
     if slow > 1.05 * quick and not comparison.is_a_tie and comparison.faster is comparison.sides[second]:
-        lines.append(f"One {noun} does not decide it: on average, “{names[second]}” is the faster.")
+        lines.append(
+            f"On average, “{names[second]}” is the faster, but only because of the first {noun}."
+            if comparison.won_at_the_start
+            else f"One {noun} does not decide it: on average, “{names[second]}” is the faster."
+        )
     return [*beats, *(Beat(line, Shot("charts", windows, start=slow, end=slow)) for line in lines)]
 
 

@@ -52,7 +52,8 @@ class Comparison:
         times = f"{format_time(self.faster.time)} against {format_time(self.slower.time)} per {self.noun}"
         if self.is_a_tie:
             return f"They are about as fast: {times}."
-        return f"“{self.faster.name}” is {self.slower.time / max(1, self.faster.time):.2f}× as fast: {times}."
+        doubt = f" That lead comes from the first {self.noun} alone." * self.won_at_the_start
+        return f"“{self.faster.name}” is {self.slower.time / max(1, self.faster.time):.2f}× as fast: {times}.{doubt}"
 
     @property
     def cause(self) -> str:
@@ -137,8 +138,8 @@ class Comparison:
 
     @property
     def stand_in_effect(self) -> str | None:
-        """A lead in computing is one on this CPU, and says little of a GPU."""
-        if self.is_a_tie or _largest(_savings(self.faster, self.slower)) != "computing":
+        """A lead in computing is one on this CPU, and says little of a GPU. One won by warm-up has its cause."""
+        if self.is_a_tie or self.won_at_the_start or _largest(_savings(self.faster, self.slower)) != "computing":
             return None
         if self.slower.copies_beside_compute and not self.faster.copies_beside_compute:
             return f"{_CROWDED} On a real GPU, “{self.slower.name}” may do better."
