@@ -107,7 +107,7 @@ class Placeholder(Watched, torch.Tensor):
 
     def _with_layout(self, like: torch.Tensor) -> torch.Tensor:
         if not like.is_conj() and not like.is_neg():
-            return self.laid_out(self.offloaded_name, self._block, self._lender, Layout.of(like), self.device)
+            return self.laid_out(str(self.offloaded_name), self._block, self._lender, Layout.of(like), self.device)
         # torch picks kernels by these marks, and misreads them on a tensor subclass. So they go on a plain copy.
         copy = Layout.of(like).on(self._lender([self._block], lambda storages: copy_of_storage(storages[self._block])))
         torch._C._set_conj(copy, like.is_conj())

@@ -1,5 +1,6 @@
 """Tensors that stand for a streamed weight: a write to one is noticed, and what leaves torch is a copy."""
 
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
@@ -12,7 +13,17 @@ from simulator.offloading.weights import Weight
 RAISE_THE_BUDGET = "Raise the GPU budget until it stays there; gpu='100%' keeps every weight on the GPU."
 
 
-def refuse_write(name: str) -> NoReturn:
+@dataclass(frozen=True)
+class _Name:
+    """Dynamo would guard on a string's value, and compile anew for each layer that detaches a weight."""
+
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def refuse_write(name: str | _Name) -> NoReturn:
     raise RunError(
         f"{name} is offloaded, and was written to or replaced. Only a copy of it is ever on the GPU, so the change "
         "would be lost. Earlier writes to weights that stay on the GPU stand. Make a change, such as merging an "
@@ -30,7 +41,7 @@ def refuse_backward(_: Any = None) -> NoReturn:
 class Watched:
     """A write through `.data` would not show in the version counter. One through `detach()` does."""
 
-    offloaded_name: str
+    offloaded_name: str | _Name
     # Defining `__torch_function__` would turn off torch's fast paths, and so change results.
     __torch_function__: Any = torch._C._disabled_torch_function_impl
 
@@ -101,7 +112,9 @@ class WatchedBuffer(_Lodged, torch.Tensor):
 
 
 def dressed(tensor: Any, weight: Weight) -> torch.Tensor:
-    vars(tensor).update(weight.attributes, offloaded_name=weight.name)
+    # A resident weight is pickled with its attributes, and the file must load without this package.
+    name = _Name(weight.name) if isinstance(tensor, Watched) else weight.name
+    vars(tensor).update(weight.attributes, offloaded_name=name)
     if tensor.requires_grad:
         tensor.register_hook(refuse_backward)
     return tensor  # type: ignore[no-any-return]

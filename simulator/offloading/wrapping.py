@@ -21,7 +21,10 @@ def wrap_method(instance: object, name: str, around: _Method) -> None:
     def routed(*args: Any, **kwargs: Any) -> Any:
         return around(method, *args, **kwargs)
 
-    routed.__code__ = routed.__code__.replace()  # Its own copy, or all wrappers would share one `recompile_limit`.
+    # To Dynamo, each forward is a frame, and would use up a shared code object's `recompile_limit`. Other methods are
+    # inlined, and with code of their own, like layers could not share a graph.
+    if name == "forward":
+        routed.__code__ = routed.__code__.replace()
     # Dynamo reads a partial's signature from its function alone, and `generate` would then leave out `position_ids`.
     vars(routed)["__wrapped__"] = getattr(instance, name)
     functools.update_wrapper(wrapper := _Wrapper(routed), getattr(instance, name))

@@ -100,11 +100,17 @@ def test_generate_may_be_compiled_before_offloading():
 
 @pytest.mark.parametrize(
     "use",
-    [lambda inner, x: inner.to(x.device)(x), lambda inner, x: x @ inner.state_dict()["weight"]],
-    ids=["to", "state"],
+    [
+        lambda inner, x: inner.to(x.device)(x),
+        lambda inner, x: x @ inner.state_dict()["weight"],
+        lambda inner, x: x @ inner.weight.detach(),
+        lambda inner, x: x @ inner.weight.data,
+    ],
+    ids=["to", "state", "detach", "data"],
 )
 @torch.no_grad()
-def test_a_guarded_method_leaves_a_layers_own_graph_whole(use):
+@torch._dynamo.config.patch(recompile_limit=2)
+def test_like_layers_that_compile_themselves_share_one_whole_graph(use):
     class Compiled(nn.Module):
         def __init__(self):
             super().__init__()
@@ -119,6 +125,7 @@ def test_a_guarded_method_leaves_a_layers_own_graph_whole(use):
         expected = plain(Compiled)(X)
     except torch._dynamo.exc.Unsupported:
         pytest.skip("this torch breaks the graph in a plain model too")
+    torch.compiler.reset()
     assert torch.equal(offloaded(Compiled, gpu="60%")(X), expected)
 
 
@@ -151,6 +158,30 @@ def test_a_layer_may_compile_its_own_forward(mode):
     ):
         warnings.filterwarnings("error", "Something kept")
         torch.testing.assert_close([net(X), net(X)], [twin(X)] * 2, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("gpu", ["60%", "100%"])
+def test_saved_parameters_load_with_torch_alone(tmp_path, gpu):
+    torch.save(list(offloaded(gpu=gpu).parameters()), tmp_path / "saved.pt")
+    loaded = torch.load(tmp_path / "saved.pt", weights_only=True)
+    torch.testing.assert_close(loaded, list(plain().parameters()), rtol=0, atol=0)
+
+
+@torch.no_grad()
+def test_a_weight_detached_by_compiled_code_keeps_its_name():
+    detach = torch.compile(lambda layer: layer.weight.detach(), backend="eager", fullgraph=True)
+
+    class Writes(nn.Linear):
+        def forward(self, x):
+            detached = detach(self)
+            if self is net[3]:
+                detached.apply_(abs)
+            return x @ detached
+
+    torch.compiler.reset()
+    net = offloaded(lambda: Writes(WIDTH, WIDTH))
+    with pytest.raises(TracereelError, match=r"^3\.weight is offloaded"):
+        net(X)
 
 
 def test_calls_leave_torchs_settings_and_the_threads_context_as_they_were():
