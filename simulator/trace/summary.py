@@ -1,9 +1,10 @@
 """The figures of an offload run, for `inspect` and for the lesson's verdict."""
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
+from collections import Counter
 from dataclasses import dataclass
 
-from simulator.trace.events import Compute, Step
+from simulator.trace.events import Compute, Step, Transfer
 from simulator.trace.quantities import format_bytes, format_time, printable
 from simulator.trace.replay import Replay, Totals, final_state
 from simulator.trace.trace import Run
@@ -91,6 +92,33 @@ def computes_during(step: Step, computes: list[Compute]) -> list[Compute]:
     """Those that begin within the step. `computes` must be in time order."""
     first, last = (bisect_left(computes, t, key=lambda compute: compute.t) for t in (step.t, step.end))
     return computes[first:last]
+
+
+def brought_in_for_each_pass(run: Run, tier: str) -> list[Counter[str]]:
+    """Each pass's bytes, by unit. Copies made ahead cross the passes' edges, so they count where they are used."""
+    steps = run.select(Step)
+    starts = [step.t for step in steps]
+    needed, waiting = [Counter[str]() for _ in starts], dict[str, int]()
+    for event in run.events:
+        if isinstance(event, Transfer) and event.dst == tier and event.reason != "place":
+            waiting[event.unit] = event.bytes
+        elif isinstance(event, Compute):
+            arrived = {unit: waiting.pop(unit) for unit in event.units if unit in waiting}
+            if (index := bisect_right(starts, event.t) - 1) >= 0 and event.t < steps[index].end:
+                needed[index].update(arrived)
+    return needed
+
+
+def prefetched_in_vain(run: Run, tier: str) -> int:
+    """Bytes that were copied ahead and never used, as for a token that did not come."""
+    unused, waiting = 0, dict[str, int]()
+    for event in run.events:
+        if isinstance(event, Transfer) and event.dst == tier:
+            unused += waiting.get(event.unit, 0)
+            waiting[event.unit] = event.bytes * (event.reason == "prefetch")
+        elif isinstance(event, Compute):
+            waiting |= dict.fromkeys(event.units, 0)
+    return unused + sum(waiting.values())
 
 
 def is_emulated(run: Run) -> bool:

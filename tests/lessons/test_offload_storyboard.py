@@ -1,6 +1,7 @@
 """The captions claim only what happened."""
 
 import pytest
+from transformers import AutoModelForMaskedLM, RobertaConfig
 
 import tracereel
 from scenes.publishing.programme import Programme, webvtt
@@ -11,6 +12,7 @@ from scenes.widgets.offload.cells import cells_of
 from scenes.widgets.offload.glosses import halves
 from simulator.trace.events import Step
 from simulator.trace.quantities import format_bytes
+from tests.models import save_model
 from tests.recordings import ROOT
 from tests.trace import by_hand
 
@@ -87,6 +89,17 @@ def test_captions_follow_the_run(recording, name, said, unsaid):
     captions = captions_of(tracereel.read(recording(name)))
     assert [words for words in said if words not in captions] == []
     assert [words for words in unsaid if words in captions] == []
+
+
+@pytest.mark.parametrize(("gpu", "has_a_home"), [(550_000, False), (600_000, True)])
+def test_the_shared_block_is_not_confused_with_a_shared_bias(cli, tmp_path, gpu, has_a_home):
+    sizes = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 2, "intermediate_size": 128}
+    config = RobertaConfig(vocab_size=4096, max_position_embeddings=64, **sizes)
+    cli("offload", save_model(tmp_path / "model", config, AutoModelForMaskedLM), "--gpu", gpu, "--tokens", 1)
+    trace = tracereel.read(tmp_path / "run.jsonl")
+    cast = Cast(trace.run())
+    assert [cast.homes[unit] == "gpu" for unit in sorted(cast.shared, key=cast.size)] == [True, has_a_home]
+    assert ("The shared block is needed most often" in captions_of(trace)) == has_a_home
 
 
 def test_a_trace_that_names_no_encoder_still_says_which_layers_ran_once(recording):

@@ -1,7 +1,5 @@
 """The layers, units and tiers of one run, as the lesson sees them."""
 
-from bisect import bisect_right
-from collections import Counter
 from collections.abc import Iterable
 
 from scenes.storyboards.offload.naming import Layer, Subject, labelled, subject
@@ -9,7 +7,7 @@ from scenes.storyboards.offload.ordering import in_running_order
 from scenes.storyboards.words import model_name
 from simulator.errors import InputError
 from simulator.trace.events import Compute, File, Step, Transfer
-from simulator.trace.summary import computes_during, summarise_offload
+from simulator.trace.summary import brought_in_for_each_pass, computes_during, summarise_offload
 from simulator.trace.trace import Run
 
 _TITLES = {"gpu": "GPU", "cpu": "CPU RAM", "disk": "Disk"}
@@ -70,9 +68,10 @@ class Cast:
                 self.users[unit].append(layer)
         self.homes = {unit: row for row, tier in self.tiers.items() for unit in tier.units}
         self.shared = [unit for unit, users in self.users.items() if len(users) > 1]
+        self.shared_block = max(self.shared, key=self.size, default=None)  # the one that captions speak of
         self.first_pass_only = self._needed_only_at_first()
         self.never_needed = self._never_needed()
-        self.brought_in = self._brought_in()
+        self.brought_in = brought_in_for_each_pass(run, self.tiers["gpu"].name)
         self.bytes_needed = [counts.total() for counts in self.brought_in]
         self.passes_differ = bool(self.first_pass_only) or len(set(self.bytes_needed)) > 1
         self.encoder = self._encoder()
@@ -143,19 +142,6 @@ class Cast:
         """Units that no layer used, as an image tower's if the input is only text. Slivers alone do not count."""
         unused = frozenset(self.run.units) - units_of(self.computes)
         return unused if self.steps and any(map(self.is_major, unused)) else frozenset()
-
-    def _brought_in(self) -> list[Counter[str]]:
-        """Each pass's bytes, by unit. Copies made ahead cross the passes' edges, so they count where they are used."""
-        starts, fast = [step.t for step in self.steps], self.tiers["gpu"].name
-        needed, waiting = [Counter[str]() for _ in starts], dict[str, int]()
-        for event in self.run.events:
-            if isinstance(event, Transfer) and event.dst == fast and event.reason != "place":
-                waiting[event.unit] = event.bytes
-            elif isinstance(event, Compute):
-                arrived = {unit: waiting.pop(unit) for unit in event.units if unit in waiting}
-                if (index := bisect_right(starts, event.t) - 1) >= 0 and event.t < self.steps[index].end:
-                    needed[index].update(arrived)
-        return needed
 
     def _encoder(self) -> list[Layer]:
         """Its layers, if this run shows what sets them apart: they ran for the first token, and for no later one."""

@@ -61,8 +61,7 @@ def checkpoint(cast: Cast, script: Script) -> None:
     stored = sum(sum(file.units.values()) for file in cast.files)
     if abs(stored / cast.summary.model_bytes - 1) > 0.1:
         script.hold(f"In memory they take {format_bytes(cast.summary.model_bytes)}, in another dtype.")
-    if cast.shared:
-        unit = max(cast.shared, key=cast.size)
+    if (unit := cast.shared_block) is not None:
         users = cast.users[unit]
         names = subject(users)
         ends = len(users) == 2 and users[0] is cast.layers[0] and users[1] is cast.layers[-1]
@@ -111,9 +110,12 @@ def _fill_tier(cast: Cast, script: Script, kind: str) -> None:
         _fill_cache(cast, script, placements, slots[-1])
         return
     shared = list(takewhile(lambda placement: placement.unit in cast.shared, placements))
+    others = [unit for unit in tier.units if unit not in {placement.unit for placement in shared}]
+    # A head's bias may be shared too, and have a home while the block that the lesson has shown has none.
+    if cast.shared_block not in {placement.unit for placement in shared}:
+        shared = []
     if shared:
         _place(script, f"The shared block is needed most often, so it gets a home {cast.on_fast} first.", shared, [])
-    others = [unit for unit in tier.units if unit not in {placement.unit for placement in shared}]
     if others:
         who = cast.who(others)
         where = "there too" if shared else cast.on_fast
@@ -127,7 +129,7 @@ def _fill_tier(cast: Cast, script: Script, kind: str) -> None:
         if _are_spread(cast, others):
             script.aside("They are spread through the model, so that others can be copied in while they run.")
     if slots:
-        rest = "All other layers" if tier.units else "All the layers"
+        rest = "All other layers" if others or shared else "All the layers"
         rest += " that run" * (not cast.never_needed.issubset(tier.units))
         caption = f"One {format_bytes(tier.slot_bytes)} slot is kept free. {rest} will take turns in it."
         if not tier.units and tier.slot_bytes == max(map(cast.size, cast.run.units)):

@@ -6,7 +6,13 @@ from collections.abc import Iterable
 from typing import Any
 
 from simulator.trace.quantities import counted, format_bytes, format_share, format_time, number_ranges, printable
-from simulator.trace.summary import OffloadSummary, run_conditions, summarise_offload
+from simulator.trace.summary import (
+    OffloadSummary,
+    brought_in_for_each_pass,
+    prefetched_in_vain,
+    run_conditions,
+    summarise_offload,
+)
 from simulator.trace.trace import Run
 from tracereel.cli.terminal import out, plain_table, say
 
@@ -79,11 +85,26 @@ def _print_passes(run: Run, summary: OffloadSummary) -> None:
     copied, back = (format_bytes(summary.per_step(size)) for size in (totals.copied, totals.copied_back))
     target = "the GPU" if any(tier.kind == "gpu" for tier in summary.tiers) else "CPU RAM, where it computes"
     say(f"Copied     {copied} per {noun} to {target}, {back} back")
+    if totals.copied and not totals.mapped and (details := _uneven_copies(run, summary)):
+        say(f"           {details}", "dim")
     if totals.mapped:
         say(
             f"Mapped     {format_bytes(summary.per_step(totals.mapped))} per {noun} from files, and read during compute"
         )
     say(f"Waiting    {format_share(totals.waiting_share)} of the time")
+
+
+def _uneven_copies(run: Run, summary: OffloadSummary) -> str:
+    """What the average hides, counted as `plan` does."""
+    fastest = summary.tiers[0].name
+    first, *later = (units.total() for units in brought_in_for_each_pass(run, fastest))
+    each, lines = format_bytes(sum(later) / len(later) if later else first), []
+    if format_bytes(first) != each:
+        rest = f"the second {each}" if len(later) == 1 else f"the later ones {each} on average"
+        lines.append(f"The first {summary.step_noun} needed {format_bytes(first)} of copies, and {rest}.")
+    if unused := prefetched_in_vain(run, fastest):
+        lines.append(f"{format_bytes(unused)} was copied ahead, and no pass used it.")
+    return " ".join(lines)
 
 
 def abridged(units: list[str], everything: Iterable[str]) -> str:
