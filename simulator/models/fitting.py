@@ -29,10 +29,10 @@ def fit(model: nn.Module, checkpoint: Checkpoint) -> tuple[dict[str, Stored] | N
     return None, load_in_memory(model, checkpoint)
 
 
-def warn_of_unused(model: nn.Module, keys: Collection[str]) -> None:
+def warn_of_unused(model: nn.Module, keys: Collection[str], advice: str = "") -> None:
     if keys:
         warnings.warn(
             f"{type(model).__name__} has no place for {listed(list(keys))} of the checkpoint, and runs without "
-            f"{'it' if len(keys) == 1 else 'them'}.",
+            f"{'it' if len(keys) == 1 else 'them'}.{advice}",
             stacklevel=3,
         )

@@ -32,6 +32,7 @@ from simulator.paths import PathLike
 from simulator.progress import Progress, unreported
 
 _WITHOUT_A_HEAD = 'To run the model without its head, pass --auto-class AutoModel (auto_class="AutoModel" in Python).'
+_NO_CLASS_NAMED = " Its config names no class. To run it with a head, choose one with --auto-class."
 
 
 def arrange(skeleton: Skeleton, options: Options) -> Arrangement:
@@ -52,7 +53,8 @@ def _blocks(skeleton: Skeleton, device: Device) -> list[Block]:
     leave_out_unused(skeleton.model, stored)
     with explaining_names(skeleton.model, stored, skeleton.checkpoint.extra_state):
         blocks = find_blocks(skeleton.model, stored, device.torch_device, device.alignment)
-    warn_of_unused(skeleton.model, unused_keys(skeleton.model, stored))
+    advice = _NO_CLASS_NAMED * (not skeleton.model.config.architectures)
+    warn_of_unused(skeleton.model, unused_keys(skeleton.model, stored), advice)
     return blocks
 
 

@@ -94,6 +94,16 @@ def _embedding_rows(model: PreTrainedModel) -> float:
         return math.inf
 
 
+def _longest_text(model: PreTrainedModel) -> float:
+    positions = getattr(model.config, "max_position_embeddings", None) or -1  # XLNet says -1 for no limit.
+    for module in model.modules():
+        # RoBERTa and its relatives number the positions from after the padding token's id.
+        padding = getattr(getattr(module, "position_embeddings", None), "padding_idx", None)
+        if positions > 0 and padding is not None and padding == getattr(module, "padding_idx", None):
+            return int(positions - padding - 1)
+    return positions if positions > 0 else math.inf
+
+
 def _token_ids(model: PreTrainedModel, source: Source, prompt: str, new_tokens: int) -> torch.Tensor:
     name, tokenizer = source.name, find_tokenizer(source.folder)
     if tokenizer is None:
@@ -104,8 +114,7 @@ def _token_ids(model: PreTrainedModel, source: Source, prompt: str, new_tokens: 
         raise InputError("The prompt is not valid UTF-8. Check the terminal's encoding.") from None
     with quiet_transformers():
         ids: torch.Tensor = tokenizer(prompt, return_tensors="pt").input_ids
-    # XLNet says -1 for no limit.
-    length, limit = ids.shape[1], getattr(model.config, "max_position_embeddings", None) or -1
+    length, limit = ids.shape[1], _longest_text(model)
     if length == 0:
         raise InputError("The prompt is empty. Give --prompt some text to continue.")
     if (largest := int(ids.max())) >= (rows := _embedding_rows(model)):
@@ -113,9 +122,9 @@ def _token_ids(model: PreTrainedModel, source: Source, prompt: str, new_tokens: 
             f"The prompt has token {largest}, but {name} has embeddings for only {rows}. "
             "Its tokenizer and its weights do not belong together."
         )
-    if 0 < limit < (max(length, new_tokens) if model.config.is_encoder_decoder else length + new_tokens):
-        more = f" and {new_tokens} more were asked for" * bool(new_tokens)
+    if limit < (max(length, new_tokens) if model.config.is_encoder_decoder else length + new_tokens):
+        more, or_fewer = (f" and {new_tokens} more were asked for", " or lower --tokens") if new_tokens else ("", "")
         raise InputError(
-            f"{name} handles {limit} tokens, but the prompt has {length}{more}. Shorten --prompt or lower --tokens."
+            f"{name} handles {limit} tokens, but the prompt has {length}{more}. Shorten --prompt{or_fewer}."
         )
     return ids

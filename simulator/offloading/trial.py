@@ -12,6 +12,7 @@ from simulator.models.tensors import tensors_in
 from simulator.models.transformers_adapter import first_line, quiet_transformers
 from simulator.offloading.samples import Sample, decoder_start, sample_for
 from simulator.offloading.tokens import called_for_each_token, find_tokenizer
+from simulator.trace.quantities import counted
 
 _GREEDY = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1}
 # A checkpoint's own settings that would change how many passes a token takes, or need more than the model.
@@ -49,8 +50,11 @@ class Trial:
         """Each step's logits, or else its first output, if they are to be kept."""
         inputs = {name: tensor.to(device) for name, tensor in self.sample.inputs.items()}
         outputs: list[torch.Tensor] = []
+        done = 0
 
         def note(module: Any, args: Any, output: Any) -> None:
+            nonlocal done
+            done += 1
             if keep:
                 outputs.append(tensors_in(output)[0].cpu())
             on_step()
@@ -63,11 +67,19 @@ class Trial:
                 for _ in range(0 if self.generates else self.steps):
                     model(**inputs, **{name: ids.to(device) for name, ids in decoder_start(model).items()})
         except (ValueError, TypeError, IndexError) as error:
-            raise InputError(
-                f"{type(model).__name__} does not run on {self.sample.description} alone: "
-                f"{first_line(error).rstrip('.')}. Use `tracereel.load`, and call it with inputs of your own."
-            ) from error
+            raise InputError(self._explain(type(model).__name__, error, done)) from error
         return outputs
+
+    def _explain(self, name: str, error: Exception, passes_done: int) -> str:
+        cause = first_line(error).rstrip(".")
+        if self.generates and passes_done:
+            return f"{name} failed after {counted(passes_done, 'token')}: {cause}. Lower --tokens."
+        if self.generates and "max_new_tokens" in cause:
+            return f"{name} cannot write {counted(self.steps, 'token')}: {cause}. Lower --tokens."
+        return (
+            f"{name} does not run on {self.sample.description} alone: {cause}. "
+            "Use `tracereel.load`, and call it with inputs of your own."
+        )
 
     def _options(self, model: Any) -> dict[str, Any]:
         settings = model.generation_config

@@ -32,6 +32,8 @@ if TYPE_CHECKING:
     from simulator.offloading.arrangement import Arrangement
     from simulator.offloading.trial import Trial
 
+_PROMPT = "The weights of a large model"
+
 
 def offload(
     model: Model,
@@ -42,7 +44,7 @@ def offload(
     policy: Policy = "static",
     prefetch: Prefetch = None,
     link: Link = None,
-    prompt: Annotated[str, typer.Option(help="The text to give a text model.")] = "The weights of a large model",
+    prompt: Annotated[str, typer.Option(help="The text to give a text model.")] = _PROMPT,
     tokens: Annotated[int, typer.Option(min=1, help="How many tokens to generate at most, or passes to run.")] = 12,
     check: Annotated[bool, typer.Option("--check", help="Compare the output with the whole model's.")] = False,
     device: Device = "auto",
@@ -75,6 +77,8 @@ def offload(
         announce(arrangement, by_accelerate=engine == "accelerate")
         if trial.sample.description != "text":
             say(f"Input: {trial.sample.description}")
+            if prompt != _PROMPT:
+                complain("warning", "--prompt is not used, since this model's sample input is not text.")
         view.enter_context(watching(output, live))
         with progress("Placing weights") as placed:
             if engine == "accelerate":
