@@ -282,7 +282,7 @@ OFFLOADS = {
         _toy_with("cached_ahead", policy="farthest", link="4GB/s", prefetch=2, cpu=0),
         _sample_of("t5", "google-t5/t5-small"),
         _sample_of("resnet", "microsoft/resnet-50"),
-        _sample_of("whisper", "openai/whisper-tiny"),
+        _sample_of("whisper", "openai/whisper-tiny", gpu=51865 * 384 * 4),  # the shared table, and no more
         _sample_of("vit", "google/vit-base-patch16-224"),
     )
 }

@@ -23,6 +23,7 @@ from simulator.models.conversions import Conversion
 from simulator.models.initialiser import unsaved_buffers
 from simulator.models.sources import Source
 from simulator.models.tensors import place_of
+from simulator.models.ties import stays_tied
 
 
 @contextmanager
@@ -71,13 +72,13 @@ def match_checkpoint(model: PreTrainedModel, checkpoint: Checkpoint) -> dict[str
     _fill_ties(model, expected, found)
     found |= absent_counters(model, found)
     found |= {name: Stored.whole("", values) for name, values in default_values(model, found).items()}
-    shared: dict[Hashable, Stored] = {}
+    firsts: dict[Hashable, str] = {}
     for name, tensor in expected.items():
         if name not in found:
             continue
-        first = shared.setdefault(place_of(tensor), found[name])
-        if first is found[name] or _same_values(first, found[name]):
-            found[name] = first
+        first = firsts.setdefault(place_of(tensor), name)
+        if found[first] is found[name] or stays_tied(model, name, found[name], first, found[first]):
+            found[name] = found[first]
         else:
             # As in `from_pretrained`, weights that the config ties but the checkpoint holds apart stay apart.
             owner, _, attribute = name.rpartition(".")
@@ -122,12 +123,6 @@ def adopt_stored_strides(model: PreTrainedModel, checkpoint: Checkpoint, found: 
             view = found[name].parts[0].view
             if view.shape == tensor.shape and view.stride() != tensor.stride():
                 tensor.data = torch.empty_like(view, dtype=tensor.dtype, device="meta")
-
-
-def _same_values(a: Stored, b: Stored) -> bool:
-    return (a.shape, a.dtype, len(a.parts)) == (b.shape, b.dtype, len(b.parts)) and all(
-        x.view.is_meta or torch.equal(x.view, y.view) for x, y in zip(a.parts, b.parts, strict=True)
-    )
 
 
 def _converted(model: PreTrainedModel, checkpoint: Checkpoint, expected: dict[str, Any]) -> dict[str, Stored]:

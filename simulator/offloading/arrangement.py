@@ -23,6 +23,7 @@ from simulator.offloading.planner import (
     make_plan,
     require_workable,
     smallest_gpu_budget,
+    with_room_for_shared,
 )
 from simulator.offloading.units import Structure, find_structure
 from simulator.offloading.weights import Block
@@ -77,7 +78,10 @@ class Arrangement:
     def planned(cls, model: nn.Module, blocks: list[Block], options: Options) -> "Arrangement":
         finest = find_structure(model, blocks, largest=0).demand()
         gpu, cpu = default_budgets(finest)
-        gpu = gpu if options.gpu is None else options.gpu.of(finest.total)
+        if options.gpu is None:
+            gpu = with_room_for_shared(find_structure(model, blocks, largest=gpu).demand(), gpu)
+        else:
+            gpu = options.gpu.of(finest.total)
         cpu = cpu if options.cpu is None else options.cpu.of(finest.total)
         require_workable(finest, gpu)
         structure = find_structure(model, blocks, largest=gpu)

@@ -59,6 +59,13 @@ def default_budgets(demand: Demand) -> tuple[int, int]:
     return max(_rounded(demand.total // 2), smallest_gpu_budget(demand)), _rounded(demand.total // 4)
 
 
+def with_room_for_shared(demand: Demand, gpu: int) -> int:
+    """A shared table that takes turns is copied for each use, which can be more than the whole model in each pass."""
+    kept = {unit for unit, uses in demand.uses.items() if uses > 1}.union(demand.enclosing)
+    needed = demand.bytes_of(kept) + _slot_for(demand, kept)
+    return needed if gpu < needed < demand.total else gpu
+
+
 def require_workable(demand: Demand, gpu: int) -> None:
     if gpu < (smallest := smallest_gpu_budget(demand)):
         raise InputError(

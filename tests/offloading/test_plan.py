@@ -2,14 +2,28 @@
 
 import json
 import os
+from dataclasses import replace
 
 import pytest
 import transformers
 
 import tracereel
+from simulator.models.checkpoint import Stored, WeightsFile
+from simulator.models.sources import read_headers
 from simulator.offloading.planner import POLICIES
-from tests.models import GPT2, both_sides, hub_folder, save_mimi, save_model, smallest
-from tests.offloading.copies import check_plan
+from simulator.trace.quantities import format_bytes
+from tests.models import (
+    GPT2,
+    both_sides,
+    edit_config,
+    edited_checkpoint,
+    hub_folder,
+    llama_config,
+    save_mimi,
+    save_model,
+    smallest,
+)
+from tests.offloading.copies import check_plan, streamed
 
 
 def save_tiny(folder, model_type, **sizes):
@@ -93,6 +107,49 @@ def test_the_plan_of_a_hub_model_downloads_no_weights(python, tmp_path):
     )
     assert json.loads(result.stdout)["bytes_copied_per_pass"] == 283514880
     assert not list(tmp_path.rglob("*.safetensors"))
+
+
+@pytest.mark.parametrize(("tied", "guess"), [(True, "assumed to be"), (False, "assumed not to be")])
+def test_a_plan_from_headers_alone_guesses_a_stored_tie_by_the_config_and_says_so(
+    cli, tmp_path, monkeypatch, tied, guess
+):
+    def without_values(source):
+        checkpoint = read_headers(source)
+        tensors = {key: Stored.whole("file", each.parts[0].view.to("meta")) for key, each in checkpoint.tensors.items()}
+        return replace(checkpoint, files={"file": WeightsFile(1)}, tensors=tensors)
+
+    folder = save_tiny(tmp_path / "model", "t5", d_model=16, d_ff=16, d_kv=4, num_heads=2, num_layers=2)
+    edit_config(folder, tie_word_embeddings=tied)
+    with edited_checkpoint(folder) as tensors:
+        tensors["lm_head.weight"] = tensors["shared.weight"] + (not tied)
+    downloaded = check_plan(cli, tmp_path, folder)
+    monkeypatch.setattr("simulator.models.skeleton.read_headers", without_values)
+    result = cli("plan", folder, "--json")
+    assert json.loads(result.stdout) == downloaded
+    assert f"lm_head.weight is a copy of shared.weight, so it is {guess}" in " ".join(result.stderr.split())
+
+
+def test_the_default_budget_has_room_for_a_large_shared_table(cli, tmp_path):
+    folder = save_model(tmp_path / "model", llama_config(vocab_size=4096, tie_word_embeddings=True))
+    figures = check_plan(cli, tmp_path, folder)
+    table = max(figures["units"], key=lambda unit: unit["bytes"])
+    assert table["tier"] == "gpu"
+    assert figures["model_bytes"] / 2 < table["bytes"] < figures["budgets"]["gpu"] < figures["model_bytes"]
+
+
+@pytest.mark.parametrize("ends_early", [False, True])
+def test_inspect_gives_the_plans_figures_and_what_was_copied_in_vain(cli, tmp_path, ends_early):
+    folder = save_tiny(tmp_path / "model", "t5", d_model=16, d_ff=16, d_kv=4, num_heads=2, num_layers=6)
+    if ends_early:  # The second token is the last, and nothing says so beforehand.
+        (folder / "generation_config.json").write_text(
+            json.dumps({"decoder_start_token_id": 0, "eos_token_id": list(range(1, 256)), "min_new_tokens": 1})
+        )
+    options = ["--gpu", "40%", "--prefetch", 1]
+    first, second, *_ = json.loads(cli("plan", folder, "--json", *options).stdout)["bytes_copied_in_first_passes"]
+    said = " ".join(cli("offload", folder, "--tokens", 6 if ends_early else 2, *options).stdout.split())
+    assert f"first token needed {format_bytes(first)} of copies, and the second {format_bytes(second)}." in said
+    in_vain = sum(copy.bytes for copy in streamed(tmp_path / "run.jsonl")) - first - second
+    assert (in_vain > 0, f"{format_bytes(in_vain)} was copied ahead" in said) == (ends_early, ends_early)
 
 
 def test_the_plan_knows_that_cross_attention_is_cached_and_marian_computes_its_positions(cli, tmp_path):
