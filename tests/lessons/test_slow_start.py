@@ -67,7 +67,7 @@ def test_a_comparison_gives_the_later_times_where_the_first_pass_picks_the_winne
 @pytest.mark.parametrize(("later", "ending"), [(30, "”, 1.60× as long."), (0, "”.")])
 def test_the_later_passes_get_a_ratio_of_their_own_if_the_lead_holds(tmp_path, later, ending):
     comparison = Comparison(timed_passes(tmp_path, (600, 0), (0, later)).run(), timed_passes(tmp_path).run())
-    assert comparison.slow_start.endswith(ending)
+    assert comparison.first_pass_remark.endswith(ending)
 
 
 @pytest.mark.parametrize(("other", "only_at_first"), [((40, 40), True), ((0, 0), True), ((700, 200), False)])
@@ -109,3 +109,27 @@ def test_a_comparison_charts_the_later_passes_while_it_speaks_of_them(tmp_path, 
             assert screen.items[side, "share", "between layers"].right == pytest.approx(
                 LEFT + (RIGHT - LEFT) * time / 350
             )
+
+
+def test_a_lead_from_a_quick_first_pass_is_put_down_to_it_too(tmp_path):
+    head_start, steady = (timed_passes(tmp_path, extra, (0,) * 3).run() for extra in ((0, 60, 60), (50, 50, 50)))
+    comparison = Comparison(head_start, steady)
+    assert (comparison.faster.run, comparison.winner) == (head_start, None)
+    assert comparison.first_pass_remark.startswith("The first token sways the averages. Later ones took 110 ns")
+    assert "only because of the first token" in comparison.answer
+
+
+@pytest.mark.parametrize(
+    ("later", "answer"),
+    [
+        ((40,) * 4, "So “second run” is faster after the first token, by 40 ns per token: its layers finish sooner."),
+        ((0, 0, 0, 160), "So neither way is clearly faster here."),
+        ((1,) * 4, "So neither way is clearly faster here."),
+    ],
+)
+def test_the_later_passes_decide_a_tie_if_their_lead_is_steady(tmp_path, later, answer):
+    runs = [timed_passes(tmp_path, (9000, *extra), (0,) * 5).run() for extra in (later, (0,) * 4)]
+    assert Comparison(*runs).is_a_tie
+    last = OffloadsStage(*runs).storyboard.beats[-1]
+    decided = "neither" not in answer
+    assert (last.caption, last.shot.focus == 1, last.shot.without_first) == (answer, decided, decided)

@@ -47,15 +47,15 @@ def offloads_storyboard(comparison: Comparison, casts: list[Cast]) -> Storyboard
     if comparison.paths_differ and (caveat := comparison.caveat):  # It colours all that follows.
         opening.append(Beat(caveat, Shot("tiers", whole)))
         remarks.remove(caveat)
-    tied, slow_start = comparison.is_a_tie, comparison.slow_start
-    in_doubt = tied or comparison.unfairness or comparison.won_at_the_start or comparison.unsteady_lead
-    winner = None if in_doubt else int(comparison.faster is sides[1])
+    later = comparison.first_pass_remark
+    winner = None if comparison.winner is None else int(comparison.winner is sides[1])
+    tied = comparison.is_a_tie and winner is None
     closing = [
         Beat(comparison.result, Shot("figures", whole), 1.0, read_first=False),
         Beat(comparison.cause, Shot("split", whole), 1.2, read_first=False),
         *(Beat(line, Shot("split", whole)) for line in remarks),
-        *([Beat(slow_start, Shot("split", whole, without_first=True))] if slow_start else []),
-        Beat(comparison.answer, Shot("split", whole, winner, without_first=bool(slow_start) and not tied)),
+        *([Beat(later, Shot("split", whole, without_first=True))] if later else []),
+        Beat(comparison.answer, Shot("split", whole, winner, without_first=bool(later) and not tied)),
     ]
     one_pass = _one_pass(comparison, casts)
     chapters = [

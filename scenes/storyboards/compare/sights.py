@@ -31,7 +31,9 @@ def needless_copy(cast: Cast, step: Step, other: Cast, other_step: Step) -> Tran
     if not cast.caches or _needed(cast, step) <= _needed(other, other_step):
         return None
     units = _kept(other, other_step).intersection(_last_uses(cast, step))
-    return next((copy for copy in _large_copies(cast, step) if copy.unit in units), None)
+    # Runs that cut the model differently give one number to different layers.
+    alike = {unit for unit in units if cast.who([unit]).text == other.who([unit]).text}
+    return next((copy for copy in _large_copies(cast, step) if copy.unit in alike), None)
 
 
 def _needed(cast: Cast, step: Step) -> int:

@@ -37,11 +37,13 @@ def between_passes(cast: Cast, amount: str) -> str:
     noun, alike = cast.summary.step_noun, len(set(cast.bytes_needed[1:])) == 1
     cost = f"every later {noun} copies {amount}" if alike else f"a later {noun} copies {amount} on average"
     kept = {unit for index in range(1, len(cast.steps)) for unit in _found_in_place(cast, index)}
-    if any(map(cast.is_major, kept)):
+    fixed = cast.tiers["gpu"].units  # They lie beside the cache, which has no part in keeping them.
+    if any(map(cast.is_major, kept.difference(fixed))):
         return f"The cache keeps some layers for their next turn. {sentence(cost)}."
     if any(_serves_twice(cast, unit) for unit in cast.shared if cast.is_major(unit)):
         return f"Only shared {'or small ' * bool(kept)}weights last from one use to the next, so {cost}."
-    return f"Each {'large ' * bool(kept)}layer is dropped before its next turn, so {cost}."
+    which = f"{'large ' * bool(kept)}layer{' in the cache' * any(map(cast.is_major, fixed))}"
+    return f"Each {which} is dropped before its next turn, so {cost}."
 
 
 def had_head_start(cast: Cast) -> bool:

@@ -69,6 +69,7 @@ class Cast:
         self.homes = {unit: row for row, tier in self.tiers.items() for unit in tier.units}
         self.shared = [unit for unit, users in self.users.items() if len(users) > 1]
         self.shared_block = max(self.shared, key=self.size, default=None)  # the one that captions speak of
+        self.copies_ahead = self._has_room_ahead()
         self.first_pass_only = self._needed_only_at_first()
         self.never_needed = self._never_needed()
         self.brought_in = brought_in_for_each_pass(run, self.tiers["gpu"].name)
@@ -124,11 +125,22 @@ class Cast:
             return subject(spoken, small_ones=slivers)
         return subject(spoken, passed_over=slivers)
 
+    def mostly_in(self, units: Iterable[str]) -> list[str]:
+        """Without those that are a lesser part of some layer, as a head's bias is beside its table."""
+        units = list(units)
+        return [u for u in units if all(max(layer.units, key=self.size) in units for layer in self.users[u])]
+
     def computes_in(self, step: Step) -> list[Compute]:
         return computes_during(step, self.computes)
 
     def major_computes_in(self, step: Step) -> list[Compute]:
         return [compute for compute in self.computes_in(step) if any(map(self.is_major, compute.units))]
+
+    def _has_room_ahead(self) -> bool:
+        """With one slot, prefetch finds room only for slivers, or while a layer runs that needs no copy."""
+        streamed, slots = {transfer.unit for transfer in self.streams}, self.tiers["gpu"].slot_bytes
+        largest = max(sum(map(self.size, streamed.intersection(layer.units))) for layer in self.layers)
+        return self.prefetches and (self.caches or slots != largest)
 
     def _needed_only_at_first(self) -> set[str]:
         """Units that no later pass uses, as an encoder's."""

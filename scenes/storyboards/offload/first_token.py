@@ -1,7 +1,7 @@
 """The chapter in which one pass runs slowly, layer by layer."""
 
 from collections import Counter
-from statistics import median
+from statistics import median_low
 
 from scenes.storyboards.clock import MOST_FLASHES_PER_SECOND, calm_slowdown, round_factor
 from scenes.storyboards.offload.caching import making_room
@@ -51,13 +51,15 @@ def first_token(cast: Cast, script: Script) -> None:
         caption = f"All their weights are {cast.on_fast} already, so the layers run back to back."
         script.play(caption, step.end - 1, script.slowdown_for(step.end, 6.0))
     else:
-        if cast.prefetches:
-            _overlap(cast, script, step, visits, major)
-        else:
-            _one_by_one(cast, script, step, visits, major)
+        if ahead := [visit for visit in major if _time_beside_compute(cast, step, visit)]:
+            _overlap(cast, script, step, visits, ahead)
+        elif on_demand := [visit for visit in major if all(t.reason != "prefetch" for t in visit.transfers)]:
+            _one_by_one(cast, script, step, visits, on_demand)
         rest = [visit for visit in visits if visit.start >= script.now]
         script.parts |= Part.COUNTERS
         caption = _the_rest(cast, step, script.now, rest, totals.waiting)
+        if script.now == step.t:  # No copy was fit to be the example, so there is nothing to go on from.
+            caption = f"The layers run in turn. A chart records the time, and the {cast.copies}."
         _stretch(script, caption, rest, step.end - 1, seconds=min(7.0, 2.0 + 0.9 * len(rest)))
 
     script.now = max(script.now, step.end)
@@ -104,8 +106,8 @@ def _not_used_yet(cast: Cast, step: Step) -> int:
 def _easy_to_see(cast: Cast, visits: list[Visit]) -> list[Visit]:
     """The visits that are fit to be the example: no slivers, and none far smaller than is usual in this pass."""
     major = [visit for visit in visits if any(cast.is_major(t.unit) for t in visit.transfers)] or visits
-    sizes = [max(transfer.bytes for transfer in visit.transfers) for visit in major]
-    return [visit for visit, size in zip(major, sizes, strict=True) if 2 * size >= median(sizes)]
+    usual = median_low([visit.largest for visit in major] or [0])
+    return [visit for visit in major if 2 * visit.largest >= usual]
 
 
 def _one_by_one(cast: Cast, script: Script, step: Step, visits: list[Visit], major: list[Visit]) -> None:
@@ -138,17 +140,20 @@ def _residents(cast: Cast, script: Script, visits: list[Visit], until: int) -> N
         _play_or_lapse(script, f"{sentence(who.text)} {who.verb('needs', 'need')} no copy.", end, slowdown)
 
 
-def _overlap(cast: Cast, script: Script, step: Step, visits: list[Visit], major: list[Visit]) -> None:
+def _time_beside_compute(cast: Cast, step: Step, visit: Visit) -> int:
+    """For how long layers computed while the visit's weights were copied ahead."""
+    last = visit.transfers[-1]
+    if last.reason != "prefetch":
+        return 0
+    return sum(max(0, min(c.end, last.end) - max(c.t, visit.start)) for c in cast.computes if c.t < step.end)
+
+
+def _overlap(cast: Cast, script: Script, step: Step, visits: list[Visit], ahead: list[Visit]) -> None:
     """Follows the first large copy that was made ahead while a layer computed, for most of its time if any was."""
-
-    def beside(visit: Visit) -> int:
-        last = visit.transfers[-1]
-        return sum(max(0, min(c.end, last.end) - max(c.t, visit.start)) for c in cast.computes if c.t < step.end)
-
-    ahead = [visit for visit in major if visit.transfers[-1].reason == "prefetch" and beside(visit)]
-    if not ahead:
-        return
-    visit = next((each for each in ahead if 2 * beside(each) >= each.transfers[-1].end - each.start), ahead[0])
+    mostly = (
+        each for each in ahead if 2 * _time_beside_compute(cast, step, each) >= each.transfers[-1].end - each.start
+    )
+    visit = next(mostly, ahead[0])
     who = subject([visit.layer])
     arrival, compute = visit.transfers[-1].end, visit.compute
     if any(c.t < visit.start and c.end > script.now for c in cast.computes) or visits[0].start < visit.start:
@@ -188,8 +193,10 @@ def _lead_in(cast: Cast, script: Script, step: Step, visits: list[Visit], first:
     if ran or small:
         first_ones = "The first layer is" if len(small) == 1 else "The first layers are"
         opening = f"Layers whose weights are {cast.on_fast} run right away" if ran else f"{first_ones} small"
-        if ran and any(cast.is_major(transfer.unit) for visit in small for transfer in visit.transfers):
-            opening = f"The first layers are small, or {cast.on_fast} already"
+        if any(cast.is_major(transfer.unit) for visit in small for transfer in visit.transfers):
+            opening = f"The first layers {f'are {cast.on_fast} already, or ' * bool(ran)}need smaller {cast.copies}"
+        if any(visit.largest >= first.largest for visit in small):  # It was copied ahead, and so is no example.
+            opening = "The layers start to run"
         _stretch(script, f"{opening}. A chart records the time.", small, stall, seconds=3.6)
     script.now = max(script.now, stall)
     who = subject([first.layer])
@@ -243,13 +250,12 @@ def _other_route(cast: Cast, script: Script, visit: Visit) -> None:
 
 def _bypasses_slot(cast: Cast, visit: Visit) -> bool:
     slot = cast.tiers["cpu"].slot_bytes if "cpu" in cast.tiers else 0
-    return route_of(cast, visit) == ["disk"] and 0 < slot < max(transfer.bytes for transfer in visit.transfers)
+    return route_of(cast, visit) == ["disk"] and 0 < slot < visit.largest
 
 
 def _slow_enough(script: Script, visit: Visit, longest: int) -> float:
     """Slow enough to follow the quickest large copy, unless that would make `longest` drag."""
-    largest = max(transfer.bytes for transfer in visit.transfers)
-    quickest = min(transfer.dur for transfer in visit.transfers if transfer.bytes == largest)
+    quickest = min(transfer.dur for transfer in visit.transfers if transfer.bytes == visit.largest)
     return round_factor(
         script.pace * 1e9 * min(_SHORTEST_COPY / max(1, quickest), _LONGEST_SLOW_PART / max(1, longest))
     )

@@ -4,7 +4,7 @@ from itertools import takewhile
 
 from scenes.storyboards.clock import MOST_FLASHES_PER_SECOND
 from scenes.storyboards.offload.cast import Cast
-from scenes.storyboards.offload.naming import subject
+from scenes.storyboards.offload.naming import Subject, subject
 from scenes.storyboards.offload.shots import Part, Script
 from scenes.storyboards.words import NAMELESS, STAND_IN, sentence
 from simulator.trace.events import Slot, Transfer
@@ -77,7 +77,7 @@ def plan(cast: Cast, script: Script) -> None:
             _fill_tier(cast, script, kind)
     on_disk = cast.tiers["disk"].units if "disk" in cast.tiers else []
     if on_disk:
-        who = cast.who(on_disk)
+        who = _housed(cast, on_disk)
         reason = "With no CPU budget" if "cpu" in cast.tiers and cast.tiers["cpu"].capacity == 0 else "For lack of room"
         caption = f"{reason}, {who} {who.verb('stays', 'stay')} on disk until needed."
         if cast.caches:
@@ -93,7 +93,7 @@ def _fill_tier(cast: Cast, script: Script, kind: str) -> None:
     placements = [p for p in cast.placements if p.dst == tier.name and (first_pass is None or p.end <= first_pass)]
     slots = [slot for slot in cast.run.select(Slot) if slot.tier == tier.name]
     if kind == "cpu":
-        who = cast.who(tier.units)
+        who = _housed(cast, tier.units)
         slot = ", and a slot for disk reads" if slots else ""
         if "disk" not in cast.tiers:
             script.hold("The originals of the weights lie in CPU RAM. A wider block holds more bytes.")
@@ -110,7 +110,7 @@ def _fill_tier(cast: Cast, script: Script, kind: str) -> None:
         _fill_cache(cast, script, placements, slots[-1])
         return
     shared = list(takewhile(lambda placement: placement.unit in cast.shared, placements))
-    others = [unit for unit in tier.units if unit not in {placement.unit for placement in shared}]
+    others = [unit for unit in cast.mostly_in(tier.units) if unit not in {placement.unit for placement in shared}]
     # A head's bias may be shared too, and have a home while the block that the lesson has shown has none.
     if cast.shared_block not in {placement.unit for placement in shared}:
         shared = []
@@ -134,7 +134,7 @@ def _fill_tier(cast: Cast, script: Script, kind: str) -> None:
         caption = f"One {format_bytes(tier.slot_bytes)} slot is kept free. {rest} will take turns in it."
         if not tier.units and tier.slot_bytes == max(map(cast.size, cast.run.units)):
             caption = f"The largest block needs a slot of {format_bytes(tier.slot_bytes)}. {rest} take turns in it."
-        if cast.prefetches:
+        if cast.copies_ahead:
             caption = (
                 f"{format_bytes(tier.slot_bytes)} is kept free as slots: for the layer that runs, and for "
                 "copying ahead."
@@ -145,12 +145,18 @@ def _fill_tier(cast: Cast, script: Script, kind: str) -> None:
         script.hold(f"No layer has a home {cast.on_fast}. Each will be brought in for its turn.")
 
 
+def _housed(cast: Cast, units: list[str]) -> Subject:
+    """No layer is given a home by its bias alone."""
+    whole = cast.mostly_in(units)
+    return cast.who(whole) if whole else Subject("some small weights", plural=True, layers=[])
+
+
 def _are_spread(cast: Cast, on_gpu: list[str]) -> bool:
     """Our planner's rule for prefetch, where it shows: the residents have gaps between them."""
     numbers = {unit: number for unit in on_gpu if (number := cast.number(unit)) is not None}
     has_gaps = bool(numbers) and max(numbers.values()) - min(numbers.values()) >= len(numbers)
     one_size = len(set(map(cast.size, numbers))) == 1
-    return cast.run.engine == "tracereel" and cast.prefetches and has_gaps and one_size
+    return cast.run.engine == "tracereel" and cast.copies_ahead and has_gaps and one_size
 
 
 def _decoder_is_favoured(cast: Cast, on_gpu: list[str]) -> bool:
@@ -162,6 +168,10 @@ def _decoder_is_favoured(cast: Cast, on_gpu: list[str]) -> bool:
 
 
 def _fill_cache(cast: Cast, script: Script, placements: list[Transfer], slot: Slot) -> None:
+    if fixed := list(filter(cast.is_major, cast.tiers["gpu"].units)):
+        kept = cast.who(fixed)
+        caption = f"{sentence(kept.text)} {kept.verb('gets', 'get')} a home {cast.on_fast}: copied in once, to stay."
+        _place(script, caption, [placement for placement in placements if placement.t < slot.t], [])
     script.now = max(script.now, slot.t)
     script.hold(
         f"The GPU keeps a cache of {format_bytes(slot.bytes)}. No layer has a fixed place in it.",

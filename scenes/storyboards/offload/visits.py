@@ -20,6 +20,10 @@ class Visit:
     def start(self) -> int:
         return self.transfers[0].t
 
+    @property
+    def largest(self) -> int:
+        return max(transfer.bytes for transfer in self.transfers)
+
 
 def visits_in(cast: Cast, step: Step) -> list[Visit]:
     layers = {layer.name: layer for layer in cast.layers}

@@ -173,12 +173,12 @@ class OffloadsStage:
             "peak",
             format_bytes(cast.tiers["gpu"].peak_bytes),
             f"at most {cast.on_fast}",
-            LEFT + (860 if self.comparison.slow_start else 800),  # "later" lengthens the line before it.
+            LEFT + (860 if self.comparison.first_pass_remark else 800),  # "later" lengthens the line before it.
             top + 84,
             theme.RESIDENT,
         )
         # The scale stays when a slow first pass is left out, so that the bars are seen to shrink.
-        later = [each.summary.later_time for each in self.comparison.sides if self.comparison.slow_start]
+        later = [each.summary.later_time for each in self.comparison.sides if self.comparison.first_pass_remark]
         scale, x = (RIGHT - LEFT) / max(1, self.comparison.slower.time, *later), float(LEFT)
         if shot.stage == "figures":
             bar = Box(LEFT, top + 176, own.time * scale * ease(progress), 64, theme.MUTED, radius=4)

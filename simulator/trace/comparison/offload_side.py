@@ -78,6 +78,12 @@ class Side:
         computes = [compute for compute in self.run.select(Compute) if compute.phase == "forward"]
         return [[compute.module for compute in computes_during(step, computes)] for step in self.run.select(Step)]
 
+    @cached_property
+    def only_lends(self) -> set[str]:
+        """Layers whose weights came for single operations, for lack of room. Their own turns are not recorded."""
+        used = {compute.module for compute in self.run.select(Compute) if compute.phase == "use"}
+        return used.difference(*self.paths)
+
 
 def traits(run: Run) -> dict[str, str]:
     """What may set the run apart from another, most telling first."""

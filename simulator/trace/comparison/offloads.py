@@ -1,6 +1,7 @@
 """Two offload runs side by side: how they differ, by how much, and why."""
 
 from dataclasses import replace
+from functools import cached_property
 from statistics import fmean
 
 from simulator.errors import InputError
@@ -65,7 +66,7 @@ class Comparison:
     def answer(self) -> str:
         """Who wins, and why in a few words. A slow first pass is mostly warm-up, which is no reason."""
         faster, slower, when = self.faster, self.slower, "here"
-        if self.is_a_tie:
+        if self.is_a_tie and not self.winner:
             return "So neither way is clearly faster here."
         if self.unfairness:
             return f"So “{faster.name}” is faster here, but it is no fair race: {self.unfairness}."
@@ -76,11 +77,26 @@ class Comparison:
             )
         if self.unsteady_lead:
             return self.unsteady_lead
-        if self.slow_start:
-            faster, slower = (replace(side, without_first=True) for side in (faster, slower))
-            when = f"after the first {self.noun} too"
+        if self.first_pass_remark:
+            faster, slower = (replace(side, without_first=True) for side in self._by_later_time)
+            when = f"after the first {self.noun}{'' if self.is_a_tie else ' too'}"
         saved, reason = format_time(slower.time - faster.time), self._explanation(faster, slower)[0]
         return f"So “{faster.name}” is faster {when}, by {saved} per {self.noun}: {reason}."
+
+    @property
+    def winner(self) -> Side | None:
+        """None if there is doubt. Where the averages tie, the later passes may decide."""
+        if self.unfairness or self.won_at_the_start or self.unsteady_lead:
+            return None
+        if not self.is_a_tie:
+            return self.faster
+        quick, slow = self._by_later_time
+        leads = self.first_pass_remark and _later_ratio(quick, slow) > 1 + _NOISE
+        return quick if leads and _is_steady(*_later_wins(quick, slow)) else None
+
+    @property
+    def _by_later_time(self) -> list[Side]:
+        return sorted(self.sides, key=lambda side: side.summary.later_time)
 
     def _explanation(self, faster: Side, slower: Side) -> tuple[str, str]:
         saved = _savings(faster, slower)
@@ -119,7 +135,7 @@ class Comparison:
 
     @property
     def remarks(self) -> list[str]:
-        return list(filter(None, [*self.remarks_on_averages, self.slow_start, self.unsteady_lead]))
+        return list(filter(None, [*self.remarks_on_averages, self.first_pass_remark, self.unsteady_lead]))
 
     @property
     def remarks_on_averages(self) -> list[str]:
@@ -151,7 +167,7 @@ class Comparison:
     def caveat(self) -> str | None:
         first, second = (side.summary for side in self.sides)
         if self.paths_differ:
-            one, other = (f"{round(fmean(map(len, side.paths)), 1):g}" for side in self.sides)
+            one, other = (f"{round(fmean(map(len, paths)), 1):g}" for paths in self._paths)
             counts = f": {one} against {other} per {self.noun}" * (one != other)
             return f"The two runs go through different layers{counts}. That also affects their times."
         if (first.prompt, first.steps) != (second.prompt, second.steps):
@@ -159,21 +175,29 @@ class Comparison:
         return None
 
     @property
-    def slow_start(self) -> str | None:
-        if not any(side.summary.starts_slowly for side in self.sides) or any(s.summary.steps < 2 for s in self.sides):
+    def first_pass_remark(self) -> str | None:
+        slow = any(side.summary.starts_slowly for side in self.sides)
+        if any(side.summary.steps < 2 for side in self.sides) or not (slow or self._later_passes_disagree):
             return None
-        times = " and ".join(
-            f"{format_time(side.summary.later_time)} for “{side.name}”" for side in (self.faster, self.slower)
-        )
-        ratio = self.slower.summary.later_time / max(1, self.faster.summary.later_time)
+        sides = self._by_later_time if self.is_a_tie else [self.faster, self.slower]
+        times = " and ".join(f"{format_time(side.summary.later_time)} for “{side.name}”" for side in sides)
+        ratio = _later_ratio(*sides)
         lead = f", {ratio:.2f}× as long" * (ratio > 1 + _NOISE)
-        return f"A slow first {self.noun} sways the averages. Later ones took {times}{lead}."
+        return f"{'A slow' if slow else 'The'} first {self.noun} sways the averages. Later ones took {times}{lead}."
+
+    @property
+    def _later_passes_disagree(self) -> bool:
+        """A first pass can also be quick, as from a cache that was filled in advance."""
+        if self.is_a_tie:
+            return _later_ratio(*self._by_later_time) > 1 + 2 * _NOISE
+        lead, later_lead = self.slower.time / max(1, self.faster.time) - 1, _later_ratio(self.faster, self.slower) - 1
+        return later_lead <= min(_NOISE, lead / 2)
 
     @property
     def won_at_the_start(self) -> bool:
-        """The faster run owes its lead to the other's slow first pass: after that, it is not clearly faster."""
-        later = [side.summary.later_time for side in (self.faster, self.slower)]
-        return not self.is_a_tie and bool(self.slow_start) and later[1] <= (1 + _NOISE) * later[0]
+        """The faster run owes its lead to the first pass: after that, it is not clearly faster."""
+        holds = _later_ratio(self.faster, self.slower) > 1 + _NOISE
+        return not self.is_a_tie and bool(self.first_pass_remark) and not holds
 
     @property
     def unfairness(self) -> str | None:
@@ -188,20 +212,39 @@ class Comparison:
     def paths_differ(self) -> bool:
         """Some pass ran other layers than its twin. Runs that cut the model into other layers cannot show that."""
         first, second = self.sides
-        twins = zip(first.paths, second.paths, strict=False)
+        twins = zip(*self._paths, strict=False)
         return first.run.modules.keys() == second.run.modules.keys() and any(one != other for one, other in twins)
+
+    @cached_property
+    def _paths(self) -> list[list[list[str]]]:
+        """Each side's, without the layers whose turns only one of them records."""
+        unseen = self.sides[0].only_lends | self.sides[1].only_lends
+        return [[[layer for layer in path if layer not in unseen] for path in side.paths] for side in self.sides]
 
     @property
     def unsteady_lead(self) -> str | None:
         """A few slow passes can decide an average."""
-        twins = list(zip(self.faster.run.select(Step), self.slower.run.select(Step), strict=False))[1:]
-        won = sum(quick.dur < slow.dur for quick, slow in twins)
-        if self.is_a_tie or len(twins) < _FEWEST_PASSES or won >= _STEADY * len(twins):
+        won, passes = _later_wins(self.faster, self.slower)
+        if self.is_a_tie or _is_steady(won, passes):
             return None
         return (
             f"“{self.faster.name}” is faster on average, but in {f'only {won:,}' if won else 'none'} of "
-            f"{counted(len(twins), f'later {self.noun}')}. Another recording may end differently."
+            f"{counted(passes, f'later {self.noun}')}. Another recording may end differently."
         )
+
+
+def _later_ratio(side: Side, other: Side) -> float:
+    return other.summary.later_time / max(1, side.summary.later_time)
+
+
+def _later_wins(side: Side, other: Side) -> tuple[int, int]:
+    """How many of the later passes `side` finished sooner, and of how many."""
+    twins = list(zip(side.run.select(Step), other.run.select(Step), strict=False))[1:]
+    return sum(own.dur < theirs.dur for own, theirs in twins), len(twins)
+
+
+def _is_steady(won: int, passes: int) -> bool:
+    return passes < _FEWEST_PASSES or won >= _STEADY * passes
 
 
 def _savings(side: Side, other: Side) -> dict[str, float]:
