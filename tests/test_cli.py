@@ -40,6 +40,7 @@ def test_the_smallest_budget_named_works_and_a_byte_less_does_not(cli):
     assert [
         cli("offload", "toy", "--tokens", 1, "--gpu", gpu).returncode for gpu in (rounded, exact, int(exact) - 1)
     ] == [0, 0, 2]
+    assert_bad_input(cli("offload", "toy", "--gpu", int(exact) - 1), f"of {int(exact) - 1} bytes is too small")
 
 
 @pytest.mark.parametrize(

@@ -31,6 +31,11 @@ def dispatched_model(skeleton: Skeleton, arrangement: Arrangement) -> Iterator[A
             model = skeleton.from_pretrained(device_map="auto", max_memory=limits, offload_folder=folder)
         except ValueError as error:
             raise InputError(f"Accelerate cannot place {source.name} on these budgets: {first_line(error)}") from error
+        except IndexError as error:  # From its search for a place for tied weights, at some budgets.
+            raise InputError(
+                f"Accelerate failed as it placed {source.name} ({first_line(error)}). "
+                "Try another --gpu, or use --engine tracereel."
+            ) from error
         if not hasattr(model, "_hf_hook"):
             raise InputError(
                 "The whole model fits, so Accelerate offloads nothing, and there is nothing to record. Lower --gpu."

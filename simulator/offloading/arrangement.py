@@ -79,7 +79,7 @@ class Arrangement:
         finest = find_structure(model, blocks, largest=0).demand()
         gpu, cpu = default_budgets(finest)
         if options.gpu is None:
-            gpu = with_room_for_shared(find_structure(model, blocks, largest=gpu).demand(), gpu)
+            gpu = with_room_for_shared(find_structure(model, blocks, largest=finest.total).demand(), gpu)
         else:
             gpu = options.gpu.of(finest.total)
         cpu = cpu if options.cpu is None else options.cpu.of(finest.total)

@@ -89,10 +89,10 @@ def load(
     """A transformers model, for inference, whose weights stay within the `gpu` and `cpu` budgets.
 
     `model` is a Hub name, a local folder or "toy". A budget is bytes or text such as "2GB" or "40%"; left out, they are
-    about half and a quarter of the model. `dtype` and `auto_class` (a transformers class, or its name) default to the
-    checkpoint's own. `policy` is "static", "lru" or "farthest". `prefetch` is how many layers to copy ahead: by default
-    one on CUDA or a paced `link` (such as "2GB/s"), and otherwise none. `device` is "auto", "cpu" (emulated) or
-    "cuda:N".
+    about half and a quarter of the model, with more for a large shared table. `dtype` and `auto_class` (a transformers
+    class, or its name) default to the checkpoint's own. `policy` is "static", "lru" or "farthest". `prefetch` is how
+    many layers to copy ahead: by default one on CUDA or a paced `link` (such as "2GB/s"), and otherwise none. `device`
+    is "auto", "cpu" (emulated) or "cuda:N".
     """
     # Typing mistakes are found before a download, not after it.
     options = Options.checked(gpu, cpu, policy, prefetch, link, device)

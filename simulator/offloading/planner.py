@@ -9,6 +9,7 @@ from simulator.errors import InputError
 from simulator.trace.quantities import format_at_least, format_bytes
 
 POLICIES = ("static", "lru", "farthest")
+_WORTH_THE_OVERLAP = 1.5  # times the bytes. Overlap can at best halve a pass's time.
 
 
 @dataclass(frozen=True)
@@ -60,16 +61,23 @@ def default_budgets(demand: Demand) -> tuple[int, int]:
 
 
 def with_room_for_shared(demand: Demand, gpu: int) -> int:
-    """A shared table that takes turns is copied for each use, which can be more than the whole model in each pass."""
-    kept = {unit for unit, uses in demand.uses.items() if uses > 1}.union(demand.enclosing)
-    needed = demand.bytes_of(kept) + _slot_for(demand, kept)
-    return needed if gpu < needed < demand.total else gpu
+    """A shared table that takes turns is copied for each use, which can be more than the whole model in each pass.
+
+    The second slot is for prefetch. It is there without it too, so that two runs compare on one budget.
+    """
+    shared = {unit for unit, uses in demand.uses.items() if uses > 1}
+    kept = shared.union(demand.enclosing)
+    size, slot = demand.bytes_of(kept), _slot_for(demand, kept)
+    if demand.bytes_of(shared) <= slot or size + slot <= gpu:
+        return gpu
+    return next((size + slots * slot for slots in (2, 1) if size + slots * slot < demand.total), gpu)
 
 
 def require_workable(demand: Demand, gpu: int) -> None:
     if gpu < (smallest := smallest_gpu_budget(demand)):
+        given = f"{gpu} bytes" if format_bytes(gpu) == format_bytes(smallest) else format_bytes(gpu)
         raise InputError(
-            f"A GPU budget of {format_bytes(gpu)} is too small: a layer's weights must be on the GPU all at once. "
+            f"A GPU budget of {given} is too small: a layer's weights must be on the GPU all at once. "
             f"The smallest that works is {format_at_least(smallest)} ({smallest} bytes)."
         )
 
@@ -81,7 +89,7 @@ def make_plan(demand: Demand, gpu: int, cpu: int, policy: str = "static", prefet
         demand = demand.without_enclosing()
     preloaded: list[str] = []
     if policy == "static" or gpu >= demand.total:
-        slots = next(n for n in range(min(prefetch, len(demand.groups)) + 1, 0, -1) if _smallest(demand, n) <= gpu)
+        slots = _slots_worth_having(demand, gpu, prefetch)
         on_gpu, gpu_slot = _fill(demand, gpu, slots)
         on_gpu = _spread(demand, on_gpu) if prefetch else on_gpu
     else:
@@ -139,6 +147,22 @@ def reasons(demand: Demand, plan: Plan) -> dict[str, tuple[str, str]]:
         else:
             found[unit] = "gpu", "larger than the slot" if size > plan.gpu_slot else "fits beside the slot"
     return found
+
+
+def _slots_worth_having(demand: Demand, gpu: int, prefetch: int) -> int:
+    """As many as prefetch can use, unless they fit only by pushing out large tables, at a cost far above their own."""
+
+    def copied(kept: Collection[str]) -> int:
+        passing = (unit for group in demand.groups for unit in group if unit not in kept)
+        return sum(demand.sizes[unit] for unit in passing if unit not in demand.encoding)
+
+    kept, slot = _fill(demand, gpu)
+    least = copied(set(kept))
+    for slots in range(min(prefetch, len(demand.groups)) + 1, 1, -1):
+        bearable = max(_WORTH_THE_OVERLAP * least, least + 2 * (slots - 1) * slot)
+        if _smallest(demand, slots) <= gpu and copied(set(_fill(demand, gpu, slots)[0])) <= bearable:
+            return slots
+    return 1
 
 
 def _smallest(demand: Demand, slots: int = 1) -> int:

@@ -96,8 +96,8 @@ def _embedding_rows(model: PreTrainedModel) -> float:
 
 def _longest_text(model: PreTrainedModel) -> float:
     positions = getattr(model.config, "max_position_embeddings", None) or -1  # XLNet says -1 for no limit.
-    for module in model.modules():
-        # RoBERTa and its relatives number the positions from after the padding token's id.
+    for module in () if model.can_generate() else model.modules():
+        # RoBERTa and its relatives number the positions from after the padding token's id, but not in `generate`.
         padding = getattr(getattr(module, "position_embeddings", None), "padding_idx", None)
         if positions > 0 and padding is not None and padding == getattr(module, "padding_idx", None):
             return int(positions - padding - 1)

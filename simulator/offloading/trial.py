@@ -1,5 +1,6 @@
 """What `tracereel offload` runs, and its check against the model in memory."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -50,30 +51,37 @@ class Trial:
         """Each step's logits, or else its first output, if they are to be kept."""
         inputs = {name: tensor.to(device) for name, tensor in self.sample.inputs.items()}
         outputs: list[torch.Tensor] = []
-        done = 0
+        passes = Counter[str]()
 
         def note(module: Any, args: Any, output: Any) -> None:
-            nonlocal done
-            done += 1
+            passes["ended"] += 1
             if keep:
                 outputs.append(tensors_in(output)[0].cpu())
             on_step()
 
         stepping = called_for_each_token(model) if self.generates else model
         try:
-            with quiet_transformers(), torch.no_grad(), stepping.register_forward_hook(note):
+            with (
+                quiet_transformers(),
+                torch.no_grad(),
+                stepping.register_forward_pre_hook(lambda *_: passes.update(["begun"])),
+                stepping.register_forward_hook(note),
+            ):
                 if self.generates:
                     model.generate(**inputs, max_new_tokens=self.steps, **self._options(model))
                 for _ in range(0 if self.generates else self.steps):
                     model(**inputs, **{name: ids.to(device) for name, ids in decoder_start(model).items()})
-        except (ValueError, TypeError, IndexError) as error:
-            raise InputError(self._explain(type(model).__name__, error, done)) from error
+        except (ValueError, TypeError, IndexError, RuntimeError) as error:
+            name, cause = type(model).__name__, first_line(error).rstrip(".")
+            if self.generates and passes["begun"] > passes["ended"] > 0:  # Only its length sets a later pass apart.
+                done = counted(passes["ended"], "token")
+                raise InputError(f"{name} failed after {done}: {cause}. Lower --tokens.") from error
+            if isinstance(error, RuntimeError):
+                raise
+            raise InputError(self._explain(name, cause)) from error
         return outputs
 
-    def _explain(self, name: str, error: Exception, passes_done: int) -> str:
-        cause = first_line(error).rstrip(".")
-        if self.generates and passes_done:
-            return f"{name} failed after {counted(passes_done, 'token')}: {cause}. Lower --tokens."
+    def _explain(self, name: str, cause: str) -> str:
         if self.generates and "max_new_tokens" in cause:
             return f"{name} cannot write {counted(self.steps, 'token')}: {cause}. Lower --tokens."
         return (

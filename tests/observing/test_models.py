@@ -8,12 +8,13 @@ import pytest
 import torch
 from accelerate.utils import OffloadedWeightsLoader
 from torch import nn
-from transformers import AutoModelForCausalLM, GenerationMixin
+from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, BertConfig, GenerationMixin
 
 import tracereel
 from simulator.trace.audit import audit, violations
 from simulator.trace.summary import summarise_offload
-from tests.models import DISTILGPT2, decode_logits, hub_folder
+from tests.commands import assert_bad_input
+from tests.models import DISTILGPT2, decode_logits, hub_folder, save_model
 
 
 def net():
@@ -119,3 +120,10 @@ def test_accelerate_is_checked_against_weights_that_lie_as_its_own_do(cli):
 def test_a_model_that_accelerate_cannot_run_is_explained(cli):
     result = cli("offload", hub_folder("openai/whisper-tiny"), "--engine", "accelerate", "--tokens", 1)
     assert "Under Accelerate, WhisperForConditionalGeneration used a tensor" in " ".join(result.stderr.split())
+
+
+def test_a_placement_that_fails_inside_accelerate_is_explained(cli, tmp_path):
+    sizes = {"hidden_size": 32, "num_hidden_layers": 4, "num_attention_heads": 2, "intermediate_size": 64}
+    folder = save_model(tmp_path / "model", BertConfig(vocab_size=8192, **sizes), AutoModelForMaskedLM)
+    result = cli("offload", folder, "--engine", "accelerate", "--gpu", 1_175_000)
+    assert_bad_input(result, "Accelerate failed", "another --gpu")

@@ -4,7 +4,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from simulator.offloading.planner import POLICIES, Demand, default_budgets, make_plan, smallest_gpu_budget
+from simulator.offloading.planner import (
+    POLICIES,
+    Demand,
+    default_budgets,
+    make_plan,
+    smallest_gpu_budget,
+    with_room_for_shared,
+)
 from tracereel import TracereelError
 
 
@@ -45,6 +52,18 @@ def test_prefetch_reserves_slots_where_it_can_and_spreads_the_layers_that_stay()
     plan = make_plan(stack(9), gpu=100, cpu=0, prefetch=2)
     assert (plan.on_gpu, plan.gpu_slot, plan.room_ahead) == (["embed", "3", "6"], 30, 2)
     assert make_plan(stack(9), gpu=70, cpu=0, prefetch=2).room_ahead == 1
+
+
+def test_prefetch_gets_no_slots_that_would_push_out_two_large_tables():
+    demand = Demand(sizes := {"embed": 50, "0": 10, "1": 10, "2": 10, "head": 50}, [[name] for name in sizes])
+    plan = make_plan(demand, gpu=115, cpu=0, prefetch=1)
+    assert (plan.on_gpu, plan.gpu_slot, plan.room_ahead) == (["embed", "head"], 10, 0)
+    assert make_plan(demand, gpu=100, cpu=0, prefetch=1).room_ahead == 1  # Both tables cannot stay in any case.
+
+
+@pytest.mark.parametrize(("blocks", "half", "budget"), [(35, 200, 200), (6, 55, 70), (2, 50, 60), (1, 50, 50)])
+def test_the_default_budget_keeps_a_shared_table_and_still_spills(blocks, half, budget):
+    assert with_room_for_shared(stack(blocks), half) == budget
 
 
 @given(demands(), st.integers(0, 300), st.integers(0, 200), st.sampled_from(POLICIES), st.integers(0, 3))

@@ -28,6 +28,20 @@ def test_a_text_that_outgrows_the_decoder_is_put_down_to_its_length(cli, tmp_pat
     assert cli("offload", folder, "--tokens", 5).returncode == 0
 
 
+def test_so_is_one_that_fails_with_torchs_own_error(cli, tmp_path):
+    config = transformers.MptConfig(vocab_size=256, d_model=16, n_heads=2, n_layers=2, max_seq_len=8)
+    result = cli("offload", save_model(tmp_path / "model", config), "--prompt", "four", "--tokens", 9)
+    assert_bad_input(result, "failed after 5 tokens", "Lower --tokens")
+
+
+def test_a_bad_setting_is_not_put_down_to_the_length(cli, tmp_path):
+    folder = save_model(tmp_path / "model", llama_config())
+    (folder / "generation_config.json").write_text('{"bad_words_ids": [[5000]]}')
+    result = cli("offload", folder)
+    assert_bad_input(result, "5000")
+    assert "--tokens" not in result.stderr
+
+
 def test_whisper_names_too_many_tokens(cli):
     result = cli("offload", hub_folder("openai/whisper-tiny"), "--tokens", 500)
     assert_bad_input(result, "cannot write 500 tokens", "448", "Lower --tokens")
