@@ -8,6 +8,7 @@ from torch import nn
 
 import tracereel
 from scenes.offload import Offload
+from scenes.storyboards.offload.cast import Cast
 from scenes.widgets.compare.offloads import OffloadsStage
 from simulator.trace.comparison.offloads import Comparison
 from tests.lessons.screen import layout_faults, moments
@@ -87,9 +88,9 @@ def test_a_layer_beside_the_cache_is_named_and_not_credited_to_it(recorded, mani
 
 
 def test_a_layer_is_not_given_a_home_by_its_bias(recorded):
-    captions = captions_of(recorded(Text(), gpu=8 * BLOCK + 1024))
-    assert "on the GPU: copied in once" not in captions
-    assert "All the layers" in captions
+    trace = recorded(Text(), gpu=8 * BLOCK + 3072)
+    assert Cast(trace.run()).tiers["gpu"].units == ["norm", "head"]
+    assert "“norm” fits on the GPU" in captions_of(trace)
 
 
 def test_prefetch_with_one_slot_is_told_as_copies_on_demand(recorded):
