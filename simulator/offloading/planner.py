@@ -68,7 +68,7 @@ def with_room_for_shared(demand: Demand, gpu: int) -> int:
     shared = {unit for unit, uses in demand.uses.items() if uses > 1}
     kept = shared.union(demand.enclosing)
     size, slot = demand.bytes_of(kept), _slot_for(demand, kept)
-    if demand.bytes_of(shared) <= slot or size + slot <= gpu:
+    if demand.bytes_of(shared) < slot or size + slot <= gpu:
         return gpu
     return next((size + slots * slot for slots in (2, 1) if size + slots * slot < demand.total), gpu)
 

@@ -1,5 +1,6 @@
 """What `tracereel offload` runs, and its check against the model in memory."""
 
+import re
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from simulator.offloading.samples import Sample, decoder_start, sample_for
 from simulator.offloading.tokens import called_for_each_token, find_tokenizer
 from simulator.trace.quantities import counted
 
+_ABOUT_SHAPES = re.compile(r"size of (the )?tensor|out of (bounds|range)")
 _GREEDY = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1}
 # A checkpoint's own settings that would change how many passes a token takes, or need more than the model.
 _SET_ASIDE = (
@@ -72,20 +74,23 @@ class Trial:
                 for _ in range(0 if self.generates else self.steps):
                     model(**inputs, **{name: ids.to(device) for name, ids in decoder_start(model).items()})
         except (ValueError, TypeError, IndexError, RuntimeError) as error:
-            name, cause = type(model).__name__, first_line(error).rstrip(".")
-            if self.generates and passes["begun"] > passes["ended"] > 0:  # Only its length sets a later pass apart.
-                done = counted(passes["ended"], "token")
-                raise InputError(f"{name} failed after {done}: {cause}. Lower --tokens.") from error
-            if isinstance(error, RuntimeError):
+            in_a_later_pass = self.generates and passes["begun"] > passes["ended"] > 0
+            # torch reports shapes that do not match as it does a fault in the engine or the device.
+            if isinstance(error, RuntimeError) and not (in_a_later_pass and _ABOUT_SHAPES.search(str(error))):
                 raise
-            raise InputError(self._explain(name, cause)) from error
+            explanation = self._explain(first_line(error).rstrip("."), passes["ended"], in_a_later_pass)
+            raise InputError(f"{type(model).__name__} {explanation}") from error
         return outputs
 
-    def _explain(self, name: str, cause: str) -> str:
+    def _explain(self, cause: str, passes_ended: int, in_a_later_pass: bool) -> str:
+        if in_a_later_pass:  # Only its length sets that apart from the first.
+            return f"failed after {counted(passes_ended, 'token')}: {cause}. Lower --tokens."
+        if self.generates and passes_ended:
+            return f"ran, but could not choose a token: {cause}. Check its generation settings."
         if self.generates and "max_new_tokens" in cause:
-            return f"{name} cannot write {counted(self.steps, 'token')}: {cause}. Lower --tokens."
+            return f"cannot write {counted(self.steps, 'token')}: {cause}. Lower --tokens."
         return (
-            f"{name} does not run on {self.sample.description} alone: {cause}. "
+            f"does not run on {self.sample.description} alone: {cause}. "
             "Use `tracereel.load`, and call it with inputs of your own."
         )
 

@@ -102,6 +102,12 @@ def test_prefetch_with_one_slot_is_told_as_copies_on_demand(recorded):
     assert "ahead of time" in second
 
 
+def test_one_large_slot_that_takes_most_layers_ahead_is_said_to(recorded):
+    net = nn.Sequential(Block(3), *(Block() for _ in range(8)))
+    run = recorded(net, gpu=3 * BLOCK, prefetch=1).run()
+    assert "into its slot ahead of time" in OffloadsStage(run, run).storyboard.beats[2].caption
+
+
 def test_large_copies_before_the_example_are_not_called_small(recorded):
     captions = captions_of(recorded(nn.Sequential(Block(), Block(), *(Block(3) for _ in range(3))), gpu=3 * BLOCK))
     assert "The first layers need smaller copies" in captions

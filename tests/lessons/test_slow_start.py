@@ -123,7 +123,10 @@ def test_a_lead_from_a_quick_first_pass_is_put_down_to_it_too(tmp_path):
     ("later", "answer"),
     [
         ((40,) * 4, "So “second run” is faster after the first token, by 40 ns per token: its layers finish sooner."),
-        ((0, 0, 0, 160), "So neither way is clearly faster here."),
+        (
+            (0, 0, 0, 160),
+            "But “second run” is the faster in only 1 of 4 later tokens. So neither way is clearly faster here.",
+        ),
         ((1,) * 4, "So neither way is clearly faster here."),
     ],
 )
@@ -133,3 +136,10 @@ def test_the_later_passes_decide_a_tie_if_their_lead_is_steady(tmp_path, later, 
     last = OffloadsStage(*runs).storyboard.beats[-1]
     decided = "neither" not in answer
     assert (last.caption, last.shot.focus == 1, last.shot.without_first) == (answer, decided, decided)
+
+
+def test_a_later_lead_in_emulated_computing_is_not_passed_off_as_a_gpus(tmp_path):
+    runs = [timed_passes(tmp_path, (9000, later), emulated=True).run() for later in (40, 0)]
+    later, doubt, answer = (beat.caption for beat in OffloadsStage(*runs).storyboard.beats[-3:])
+    assert (Comparison(*runs).remarks, "On a real GPU" in doubt) == ([later, doubt], True)
+    assert answer.endswith("its layers finish sooner on this CPU.")

@@ -14,7 +14,7 @@ import tracereel
 from simulator.trace.audit import audit, violations
 from simulator.trace.summary import summarise_offload
 from tests.commands import assert_bad_input
-from tests.models import DISTILGPT2, decode_logits, hub_folder, save_model
+from tests.models import DISTILGPT2, decode_logits, hub_folder, save_model, smallest
 
 
 def net():
@@ -118,7 +118,8 @@ def test_accelerate_is_checked_against_weights_that_lie_as_its_own_do(cli):
 
 @pytest.mark.slow
 def test_a_model_that_accelerate_cannot_run_is_explained(cli):
-    result = cli("offload", hub_folder("openai/whisper-tiny"), "--engine", "accelerate", "--tokens", 1)
+    folder = hub_folder("openai/whisper-tiny")
+    result = cli("offload", folder, "--engine", "accelerate", "--tokens", 1, "--gpu", smallest(folder))
     assert "Under Accelerate, WhisperForConditionalGeneration used a tensor" in " ".join(result.stderr.split())
 
 

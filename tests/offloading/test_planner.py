@@ -66,6 +66,11 @@ def test_the_default_budget_keeps_a_shared_table_and_still_spills(blocks, half, 
     assert with_room_for_shared(stack(blocks), half) == budget
 
 
+def test_it_does_so_beside_a_head_of_the_same_size_too():
+    demand = Demand({"embed": 50, "0": 10, "head": 50}, [["embed"], ["embed"], ["0"], ["head"]])
+    assert with_room_for_shared(demand, 55) == 100
+
+
 @given(demands(), st.integers(0, 300), st.integers(0, 200), st.sampled_from(POLICIES), st.integers(0, 3))
 def test_plans_keep_their_budgets_and_every_layer_can_run(demand, spare, cpu, policy, prefetch):
     gpu = smallest_gpu_budget(demand) + spare

@@ -2,6 +2,7 @@
 
 import pytest
 import transformers
+from transformers.models.gpt2.modeling_gpt2 import GPT2MLP
 
 from tests.commands import assert_bad_input
 from tests.models import both_sides, edit_config, hub_folder, llama_config, save_model
@@ -38,8 +39,18 @@ def test_a_bad_setting_is_not_put_down_to_the_length(cli, tmp_path):
     folder = save_model(tmp_path / "model", llama_config())
     (folder / "generation_config.json").write_text('{"bad_words_ids": [[5000]]}')
     result = cli("offload", folder)
-    assert_bad_input(result, "5000")
-    assert "--tokens" not in result.stderr
+    assert_bad_input(result, "5000", "Check its generation settings")
+
+
+def test_nor_is_a_fault_of_the_device(cli, monkeypatch):
+    def fail_later(self, hidden, forward=GPT2MLP.forward):
+        if hidden.shape[1] == 1:
+            raise RuntimeError("CUDA error: an illegal memory access was encountered")
+        return forward(self, hidden)
+
+    monkeypatch.setattr(GPT2MLP, "forward", fail_later)
+    with pytest.raises(RuntimeError, match="illegal memory access"):
+        cli("offload", "toy")
 
 
 def test_whisper_names_too_many_tokens(cli):

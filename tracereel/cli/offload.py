@@ -113,8 +113,8 @@ def announce(arrangement: "Arrangement", by_accelerate: bool = False) -> None:
     if plan.room_ahead < plan.prefetch and not by_accelerate:
         complain(
             "warning",
-            f"The GPU budget has room to copy {plan.room_ahead} of the largest layers ahead, not {plan.prefetch}. "
-            "Smaller ones are still copied ahead where they fit.",
+            f"The plan has room to copy {plan.room_ahead} of the largest layers ahead, not {plan.prefetch}: more slots "
+            "would not fit, or would add too many copies. Smaller layers are still copied ahead where they fit.",
         )
 
 

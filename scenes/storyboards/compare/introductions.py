@@ -63,12 +63,13 @@ def _way(cast: Cast) -> str:
         return f"keeps all the weights{'' if cast.fits else ' that it uses'} {cast.on_fast}"
     if cast.caches:
         victim = "unused for the longest" if cast.policy == "lru" else "whose next turn is farthest off"
-        return f"{'copies layers in ahead of time, and ' * cast.copies_ahead}makes room by dropping the layer {victim}"
+        return f"{'copies layers in ahead of time, and ' * cast.prefetches}makes room by dropping the layer {victim}"
     if cast.maps:
         return "keeps some weights in RAM, and maps the others from disk, module by module"
-    into = f"into its slot{'s' * cast.copies_ahead}" if fast.slot_bytes else "in"
-    when = "ahead of time, while earlier layers run" if cast.copies_ahead else "only when their turn comes"
-    if cast.prefetches and not cast.copies_ahead:
+    into = f"into its slot{'s' * cast.has_room_ahead}" if fast.slot_bytes else "in"
+    when = "ahead of time, while earlier layers run" if cast.prefetches else "only when their turn comes"
+    ahead = sum(transfer.bytes for transfer in cast.streams if transfer.reason == "prefetch")
+    if cast.prefetches and not cast.has_room_ahead and 2 * ahead < sum(transfer.bytes for transfer in cast.streams):
         when = "in turn, with little room to copy ahead"
     which = f"keeps some layers {cast.on_fast}, and copies the others" if fast.units else "copies the layers"
     return f"{which} {into} {when}"

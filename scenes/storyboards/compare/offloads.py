@@ -47,14 +47,14 @@ def offloads_storyboard(comparison: Comparison, casts: list[Cast]) -> Storyboard
     if comparison.paths_differ and (caveat := comparison.caveat):  # It colours all that follows.
         opening.append(Beat(caveat, Shot("tiers", whole)))
         remarks.remove(caveat)
-    later = comparison.first_pass_remark
+    later = comparison.remarks_on_later_passes
     winner = None if comparison.winner is None else int(comparison.winner is sides[1])
     tied = comparison.is_a_tie and winner is None
     closing = [
         Beat(comparison.result, Shot("figures", whole), 1.0, read_first=False),
         Beat(comparison.cause, Shot("split", whole), 1.2, read_first=False),
         *(Beat(line, Shot("split", whole)) for line in remarks),
-        *([Beat(later, Shot("split", whole, without_first=True))] if later else []),
+        *(Beat(line, Shot("split", whole, without_first=True)) for line in later),
         Beat(comparison.answer, Shot("split", whole, winner, without_first=bool(later) and not tied)),
     ]
     one_pass = _one_pass(comparison, casts)

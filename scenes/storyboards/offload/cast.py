@@ -69,7 +69,7 @@ class Cast:
         self.homes = {unit: row for row, tier in self.tiers.items() for unit in tier.units}
         self.shared = [unit for unit, users in self.users.items() if len(users) > 1]
         self.shared_block = max(self.shared, key=self.size, default=None)  # the one that captions speak of
-        self.copies_ahead = self._has_room_ahead()
+        self.has_room_ahead = self._has_room_ahead()
         self.first_pass_only = self._needed_only_at_first()
         self.never_needed = self._never_needed()
         self.brought_in = brought_in_for_each_pass(run, self.tiers["gpu"].name)
@@ -137,7 +137,7 @@ class Cast:
         return [compute for compute in self.computes_in(step) if any(map(self.is_major, compute.units))]
 
     def _has_room_ahead(self) -> bool:
-        """With one slot, prefetch finds room only for slivers, or while a layer runs that needs no copy."""
+        """Whether prefetch has more than one slot. With one, it copies only beside layers that leave room in it."""
         streamed, slots = {transfer.unit for transfer in self.streams}, self.tiers["gpu"].slot_bytes
         largest = max(sum(map(self.size, streamed.intersection(layer.units))) for layer in self.layers)
         return self.prefetches and (self.caches or slots != largest)

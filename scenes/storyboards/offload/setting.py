@@ -134,7 +134,7 @@ def _fill_tier(cast: Cast, script: Script, kind: str) -> None:
         caption = f"One {format_bytes(tier.slot_bytes)} slot is kept free. {rest} will take turns in it."
         if not tier.units and tier.slot_bytes == max(map(cast.size, cast.run.units)):
             caption = f"The largest block needs a slot of {format_bytes(tier.slot_bytes)}. {rest} take turns in it."
-        if cast.copies_ahead:
+        if cast.has_room_ahead:
             caption = (
                 f"{format_bytes(tier.slot_bytes)} is kept free as slots: for the layer that runs, and for "
                 "copying ahead."
@@ -156,7 +156,7 @@ def _are_spread(cast: Cast, on_gpu: list[str]) -> bool:
     numbers = {unit: number for unit in on_gpu if (number := cast.number(unit)) is not None}
     has_gaps = bool(numbers) and max(numbers.values()) - min(numbers.values()) >= len(numbers)
     one_size = len(set(map(cast.size, numbers))) == 1
-    return cast.run.engine == "tracereel" and cast.copies_ahead and has_gaps and one_size
+    return cast.run.engine == "tracereel" and cast.has_room_ahead and has_gaps and one_size
 
 
 def _decoder_is_favoured(cast: Cast, on_gpu: list[str]) -> bool:

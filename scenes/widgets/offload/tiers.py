@@ -115,7 +115,7 @@ def _slot(cast: Cast, floor: Floor, kind: str, state: State, shot: Shot, passing
         y = box.bottom + 12
         ends = (box.x + inset, y), (box.right - inset, y)
         picture["slot", kind, "under"] = Line(ends, color, dash_offset=0 if dashed else None, z=2)
-    word = "slot" if kind != "gpu" else "cache" if cast.caches else "slots" if cast.copies_ahead else "slot"
+    word = "slot" if kind != "gpu" else "cache" if cast.caches else "slots" if cast.has_room_ahead else "slot"
     roomy = width_of(word, Type.SMALL) + 16 <= box.width
     if roomy and not passing and not racing:
         picture["slot", kind, "label"] = Label(word, *box.centre, color=color, align=0.5, bold=spotlit, z=0)

@@ -65,9 +65,9 @@ class Comparison:
     @property
     def answer(self) -> str:
         """Who wins, and why in a few words. A slow first pass is mostly warm-up, which is no reason."""
-        faster, slower, when = self.faster, self.slower, "here"
+        (faster, slower), when = self._deciding, "here"
         if self.is_a_tie and not self.winner:
-            return "So neither way is clearly faster here."
+            return " ".join(filter(None, [self.unsteady_lead, "So neither way is clearly faster here."]))
         if self.unfairness:
             return f"So “{faster.name}” is faster here, but it is no fair race: {self.unfairness}."
         if self.won_at_the_start:
@@ -78,7 +78,6 @@ class Comparison:
         if self.unsteady_lead:
             return self.unsteady_lead
         if self.first_pass_remark:
-            faster, slower = (replace(side, without_first=True) for side in self._by_later_time)
             when = f"after the first {self.noun}{'' if self.is_a_tie else ' too'}"
         saved, reason = format_time(slower.time - faster.time), self._explanation(faster, slower)[0]
         return f"So “{faster.name}” is faster {when}, by {saved} per {self.noun}: {reason}."
@@ -90,9 +89,18 @@ class Comparison:
             return None
         if not self.is_a_tie:
             return self.faster
-        quick, slow = self._by_later_time
-        leads = self.first_pass_remark and _later_ratio(quick, slow) > 1 + _NOISE
-        return quick if leads and _is_steady(*_later_wins(quick, slow)) else None
+        return self._by_later_time[0] if self._later_passes_break_the_tie else None
+
+    @property
+    def _later_passes_break_the_tie(self) -> bool:
+        return self.is_a_tie and bool(self.first_pass_remark) and _later_ratio(*self._by_later_time) > 1 + _NOISE
+
+    @property
+    def _deciding(self) -> list[Side]:
+        """The faster side and the slower, with the averages that the last word goes by."""
+        if self.winner and self.first_pass_remark:
+            return [replace(side, without_first=True) for side in self._by_later_time]
+        return [self.faster, self.slower]
 
     @property
     def _by_later_time(self) -> list[Side]:
@@ -135,11 +143,15 @@ class Comparison:
 
     @property
     def remarks(self) -> list[str]:
-        return list(filter(None, [*self.remarks_on_averages, self.first_pass_remark, self.unsteady_lead]))
+        return list(filter(None, [*self.remarks_on_averages, *self.remarks_on_later_passes, self.unsteady_lead]))
 
     @property
     def remarks_on_averages(self) -> list[str]:
-        return list(filter(None, [self.price, self.stand_in_effect, self.caveat]))
+        return list(filter(None, [self.price, None if self.first_pass_remark else self.stand_in_effect, self.caveat]))
+
+    @property
+    def remarks_on_later_passes(self) -> list[str]:
+        return list(filter(None, [self.first_pass_remark, self.stand_in_effect])) if self.first_pass_remark else []
 
     @property
     def price(self) -> str | None:
@@ -155,11 +167,13 @@ class Comparison:
     @property
     def stand_in_effect(self) -> str | None:
         """A lead in computing is one on this CPU, and says little of a GPU. One won by warm-up has its cause."""
-        if self.is_a_tie or self.won_at_the_start or _largest(_savings(self.faster, self.slower)) != "computing":
+        faster, slower = self._deciding
+        no_lead = self.won_at_the_start or (self.is_a_tie and not self.winner)
+        if no_lead or _largest(_savings(faster, slower)) != "computing":
             return None
-        if self.slower.copies_beside_compute and not self.faster.copies_beside_compute:
-            return f"{_CROWDED} On a real GPU, “{self.slower.name}” may do better."
-        if self.faster.emulated and self.slower.emulated:
+        if slower.copies_beside_compute and not faster.copies_beside_compute:
+            return f"{_CROWDED} On a real GPU, “{slower.name}” may do better."
+        if faster.emulated and slower.emulated:
             return "The layers compute on the CPU here. On a real GPU, this may turn out differently."
         return None
 
@@ -224,27 +238,19 @@ class Comparison:
     @property
     def unsteady_lead(self) -> str | None:
         """A few slow passes can decide an average."""
-        won, passes = _later_wins(self.faster, self.slower)
-        if self.is_a_tie or _is_steady(won, passes):
+        faster, slower = self._by_later_time if self.is_a_tie else (self.faster, self.slower)
+        twins = list(zip(faster.run.select(Step), slower.run.select(Step), strict=False))[1:]
+        won = sum(quick.dur < slow.dur for quick, slow in twins)
+        if len(twins) < _FEWEST_PASSES or won >= _STEADY * len(twins):
             return None
-        return (
-            f"“{self.faster.name}” is faster on average, but in {f'only {won:,}' if won else 'none'} of "
-            f"{counted(passes, f'later {self.noun}')}. Another recording may end differently."
-        )
+        some = f"{f'only {won:,}' if won else 'none'} of {counted(len(twins), f'later {self.noun}')}"
+        if self.is_a_tie:
+            return f"But “{faster.name}” is the faster in {some}." if self._later_passes_break_the_tie else None
+        return f"“{faster.name}” is faster on average, but in {some}. Another recording may end differently."
 
 
 def _later_ratio(side: Side, other: Side) -> float:
     return other.summary.later_time / max(1, side.summary.later_time)
-
-
-def _later_wins(side: Side, other: Side) -> tuple[int, int]:
-    """How many of the later passes `side` finished sooner, and of how many."""
-    twins = list(zip(side.run.select(Step), other.run.select(Step), strict=False))[1:]
-    return sum(own.dur < theirs.dur for own, theirs in twins), len(twins)
-
-
-def _is_steady(won: int, passes: int) -> bool:
-    return passes < _FEWEST_PASSES or won >= _STEADY * passes
 
 
 def _savings(side: Side, other: Side) -> dict[str, float]:
