@@ -89,8 +89,7 @@ def make_plan(demand: Demand, gpu: int, cpu: int, policy: str = "static", prefet
         demand = demand.without_enclosing()
     preloaded: list[str] = []
     if policy == "static" or gpu >= demand.total:
-        slots = _slots_worth_having(demand, gpu, prefetch)
-        on_gpu, gpu_slot = _fill(demand, gpu, slots)
+        on_gpu, gpu_slot, slots = _fill_with_slots_worth_having(demand, gpu, prefetch)
         on_gpu = _spread(demand, on_gpu) if prefetch else on_gpu
     else:
         on_gpu = [unit for unit in demand.sizes if unit in demand.enclosing]
@@ -149,20 +148,21 @@ def reasons(demand: Demand, plan: Plan) -> dict[str, tuple[str, str]]:
     return found
 
 
-def _slots_worth_having(demand: Demand, gpu: int, prefetch: int) -> int:
-    """As many as prefetch can use, unless they fit only by pushing out large tables, at a cost far above their own."""
+def _fill_with_slots_worth_having(demand: Demand, gpu: int, prefetch: int) -> tuple[list[str], int, int]:
+    """As `_fill`, with the count of slots: all that prefetch can use, unless they cost far more than their own size."""
 
-    def copied(kept: Collection[str]) -> int:
-        passing = (unit for group in demand.groups for unit in group if unit not in kept)
-        return sum(demand.sizes[unit] for unit in passing if unit not in demand.encoding)
+    def copied(kept: list[str]) -> int:
+        spared = {*kept, *demand.encoding}
+        return demand.bytes_of([unit for group in demand.groups for unit in group if unit not in spared])
 
-    kept, slot = _fill(demand, gpu)
-    least = copied(set(kept))
+    kept_with_one, slot = _fill(demand, gpu)
+    least = copied(kept_with_one)
     for slots in range(min(prefetch, len(demand.groups)) + 1, 1, -1):
-        bearable = max(_WORTH_THE_OVERLAP * least, least + 2 * (slots - 1) * slot)
-        if _smallest(demand, slots) <= gpu and copied(set(_fill(demand, gpu, slots)[0])) <= bearable:
-            return slots
-    return 1
+        if _smallest(demand, slots) <= gpu:
+            kept, room = _fill(demand, gpu, slots)
+            if copied(kept) <= max(_WORTH_THE_OVERLAP * least, least + 2 * (slots - 1) * slot):
+                return kept, room, slots
+    return kept_with_one, slot, 1
 
 
 def _smallest(demand: Demand, slots: int = 1) -> int:

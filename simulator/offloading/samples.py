@@ -96,12 +96,18 @@ def _embedding_rows(model: PreTrainedModel) -> float:
 
 def _longest_text(model: PreTrainedModel) -> float:
     positions = getattr(model.config, "max_position_embeddings", None) or -1  # XLNet says -1 for no limit.
-    for module in () if model.can_generate() else model.modules():
-        # RoBERTa and its relatives number the positions from after the padding token's id, but not in `generate`.
+    if positions <= 0:
+        return math.inf
+    return positions if model.can_generate() else positions - _first_position(model)
+
+
+def _first_position(model: PreTrainedModel) -> int:
+    """RoBERTa and its relatives number the positions from after the padding token's id, but not in `generate`."""
+    for module in model.modules():
         padding = getattr(getattr(module, "position_embeddings", None), "padding_idx", None)
-        if positions > 0 and padding is not None and padding == getattr(module, "padding_idx", None):
-            return int(positions - padding - 1)
-    return positions if positions > 0 else math.inf
+        if padding is not None and padding == getattr(module, "padding_idx", None):
+            return int(padding) + 1
+    return 0
 
 
 def _token_ids(model: PreTrainedModel, source: Source, prompt: str, new_tokens: int) -> torch.Tensor:

@@ -54,8 +54,10 @@ class OffloadSummary:
     @property
     def first_against_later(self) -> str:
         first, later = format_time(self.totals.stepping - self.later.stepping), format_time(self.later_time)
-        rest = f"the second {later}" if self.steps == 2 else f"the later ones {later} on average"
-        return f"The first {self.step_noun} took {first}, and {rest}."
+        return f"The first {self.step_noun} took {first}, and {self.of_later_passes(later)}."
+
+    def of_later_passes(self, amount: str) -> str:
+        return f"the second {amount}" if self.steps == 2 else f"the later ones {amount} on average"
 
 
 def summarise_offload(run: Run) -> OffloadSummary:

@@ -127,8 +127,8 @@ class Cast:
 
     def mostly_in(self, units: Iterable[str]) -> list[str]:
         """Without those that are a lesser part of some layer, as a head's bias is beside its table."""
-        units = list(units)
-        return [u for u in units if all(max(layer.units, key=self.size) in units for layer in self.users[u])]
+        among = dict.fromkeys(units)
+        return [u for u in among if all(max(layer.units, key=self.size) in among for layer in self.users[u])]
 
     def computes_in(self, step: Step) -> list[Compute]:
         return computes_during(step, self.computes)

@@ -51,8 +51,8 @@ def first_token(cast: Cast, script: Script) -> None:
         caption = f"All their weights are {cast.on_fast} already, so the layers run back to back."
         script.play(caption, step.end - 1, script.slowdown_for(step.end, 6.0))
     else:
-        if ahead := [visit for visit in major if _time_beside_compute(cast, step, visit)]:
-            _overlap(cast, script, step, visits, ahead)
+        if ahead := _example_of_overlap(cast, step, major):
+            _overlap(cast, script, visits, ahead)
         elif on_demand := [visit for visit in major if all(t.reason != "prefetch" for t in visit.transfers)]:
             _one_by_one(cast, script, step, visits, on_demand)
         rest = [visit for visit in visits if visit.start >= script.now]
@@ -140,20 +140,20 @@ def _residents(cast: Cast, script: Script, visits: list[Visit], until: int) -> N
         _play_or_lapse(script, f"{sentence(who.text)} {who.verb('needs', 'need')} no copy.", end, slowdown)
 
 
-def _time_beside_compute(cast: Cast, step: Step, visit: Visit) -> int:
-    """For how long layers computed while the visit's weights were copied ahead."""
-    last = visit.transfers[-1]
-    if last.reason != "prefetch":
-        return 0
-    return sum(max(0, min(c.end, last.end) - max(c.t, visit.start)) for c in cast.computes if c.t < step.end)
+def _example_of_overlap(cast: Cast, step: Step, major: list[Visit]) -> Visit | None:
+    """The first large copy that was made ahead while a layer computed, for most of its time if any was."""
+    partly = None
+    for visit in (visit for visit in major if visit.transfers[-1].reason == "prefetch"):
+        end = visit.transfers[-1].end
+        beside = sum(max(0, min(c.end, end) - max(c.t, visit.start)) for c in cast.computes if c.t < step.end)
+        if beside and 2 * beside >= end - visit.start:
+            return visit
+        if beside and partly is None:
+            partly = visit
+    return partly
 
 
-def _overlap(cast: Cast, script: Script, step: Step, visits: list[Visit], ahead: list[Visit]) -> None:
-    """Follows the first large copy that was made ahead while a layer computed, for most of its time if any was."""
-    mostly = (
-        each for each in ahead if 2 * _time_beside_compute(cast, step, each) >= each.transfers[-1].end - each.start
-    )
-    visit = next(mostly, ahead[0])
+def _overlap(cast: Cast, script: Script, visits: list[Visit], visit: Visit) -> None:
     who = subject([visit.layer])
     arrival, compute = visit.transfers[-1].end, visit.compute
     if any(c.t < visit.start and c.end > script.now for c in cast.computes) or visits[0].start < visit.start:

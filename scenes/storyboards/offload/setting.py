@@ -110,9 +110,10 @@ def _fill_tier(cast: Cast, script: Script, kind: str) -> None:
         _fill_cache(cast, script, placements, slots[-1])
         return
     shared = list(takewhile(lambda placement: placement.unit in cast.shared, placements))
-    others = [unit for unit in cast.mostly_in(tier.units) if unit not in {placement.unit for placement in shared}]
+    placed_first = {placement.unit for placement in shared}
+    others = [unit for unit in cast.mostly_in(tier.units) if unit not in placed_first]
     # A head's bias may be shared too, and have a home while the block that the lesson has shown has none.
-    if cast.shared_block not in {placement.unit for placement in shared}:
+    if cast.shared_block not in placed_first:
         shared = []
     if shared:
         _place(script, f"The shared block is needed most often, so it gets a home {cast.on_fast} first.", shared, [])

@@ -188,7 +188,7 @@ class Comparison:
             return f"The runs differ in input or length, which also affects the time per {self.noun}."
         return None
 
-    @property
+    @cached_property
     def first_pass_remark(self) -> str | None:
         slow = any(side.summary.starts_slowly for side in self.sides)
         if any(side.summary.steps < 2 for side in self.sides) or not (slow or self._later_passes_disagree):

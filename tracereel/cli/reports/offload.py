@@ -95,12 +95,12 @@ def _print_passes(run: Run, summary: OffloadSummary) -> None:
 
 
 def _uneven_copies(run: Run, summary: OffloadSummary) -> str:
-    """What the average hides, counted as `plan` does."""
+    """What the average hides: a first pass that differs, and copies that served no pass."""
     fastest = summary.tiers[0].name
     first, *later = (units.total() for units in brought_in_for_each_pass(run, fastest))
     each, lines = format_bytes(sum(later) / len(later) if later else first), []
     if format_bytes(first) != each:
-        rest = f"the second {each}" if len(later) == 1 else f"the later ones {each} on average"
+        rest = summary.of_later_passes(each)
         lines.append(f"The first {summary.step_noun} needed {format_bytes(first)} of copies, and {rest}.")
     if unused := prefetched_in_vain(run, fastest):
         lines.append(f"{format_bytes(unused)} was copied ahead, and no pass used it.")
